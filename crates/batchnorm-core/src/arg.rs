@@ -1,0 +1,123 @@
+//! The names of a call's memory arguments.
+
+use std::fmt;
+use std::ops::{Index, IndexMut};
+
+macro_rules! args {
+    ($($(#[$doc:meta])* $variant:ident = $name:literal,)*) => {
+        /// A piece of memory that a call can take. "Per channel" means `C` values of the parameter
+        /// type.
+        #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+        #[non_exhaustive]
+        pub enum Arg {
+            $($(#[$doc])* $variant,)*
+        }
+
+        impl Arg {
+            /// Every argument, tensors first.
+            pub const ALL: &[Self] = &[$(Self::$variant),*];
+        }
+
+        impl fmt::Display for Arg {
+            fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+                f.pad(match self {
+                    $(Self::$variant => $name,)*
+                })
+            }
+        }
+    };
+}
+
+args! {
+    /// The input tensor.
+    X = "x",
+    /// The tensor added before the activation.
+    Residual = "residual",
+    /// The output tensor, which backward reads for the activation's derivative.
+    Y = "y",
+    /// The gradient of `y`.
+    Dy = "dy",
+    /// The gradient of `x`.
+    Dx = "dx",
+    /// The gradient of the residual.
+    DResidual = "dresidual",
+    /// The factor, per channel.
+    Scale = "scale",
+    /// The offset, per channel.
+    Shift = "shift",
+    /// The given mean, per channel.
+    Mean = "mean",
+    /// The given variance, per channel.
+    Variance = "variance",
+    /// The four per-channel [`SavedArray`](crate::SavedArray)s, one after another.
+    Saved = "saved",
+    /// One [`Moments`](crate::Moments) per channel.
+    Moments = "moments",
+    /// One [`GradSums`](crate::GradSums) per channel.
+    GradSums = "grad_sums",
+    /// The gradient of the scale, per channel.
+    DScale = "dscale",
+    /// The gradient of the shift, per channel.
+    DShift = "dshift",
+    /// The running mean before the update, per channel.
+    RunningMean = "running_mean",
+    /// The running variance before the update, per channel.
+    RunningVariance = "running_variance",
+    /// Where the updated mean goes: the same address as the running mean, or apart from it.
+    UpdatedMean = "updated_mean",
+    /// Where the updated variance goes, likewise.
+    UpdatedVariance = "updated_variance",
+    /// The number of batches so far: one `u64`.
+    Batches = "batches",
+    /// Bytes that a forward kernel leaves for its own backward kernel.
+    Attachment = "attachment",
+    /// Bytes that a kernel works in.
+    Scratch = "scratch",
+}
+
+impl Arg {
+    pub(crate) const COUNT: usize = Self::ALL.len();
+
+    /// The arguments that have a [`Layout`](crate::Layout).
+    pub const TENSORS: [Self; 6] =
+        [Self::X, Self::Residual, Self::Y, Self::Dy, Self::Dx, Self::DResidual];
+}
+
+/// What a call does with an argument.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Access {
+    /// Reads it.
+    Read,
+    /// Overwrites it.
+    Write,
+    /// Adds to it.
+    Accumulate,
+}
+
+/// One value for each of [`Arg::TENSORS`], indexed by [`Arg`].
+#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
+pub struct PerTensor<T>([T; Arg::TENSORS.len()]);
+
+impl<T> PerTensor<T> {
+    /// Asks `value` for each tensor's entry.
+    #[inline(always)]
+    pub fn from_fn(mut value: impl FnMut(Arg) -> T) -> Self {
+        Self(std::array::from_fn(|index| value(Arg::TENSORS[index])))
+    }
+}
+
+impl<T> Index<Arg> for PerTensor<T> {
+    type Output = T;
+
+    #[inline(always)]
+    fn index(&self, arg: Arg) -> &T {
+        &self.0[arg as usize]
+    }
+}
+
+impl<T> IndexMut<Arg> for PerTensor<T> {
+    #[inline(always)]
+    fn index_mut(&mut self, arg: Arg) -> &mut T {
+        &mut self.0[arg as usize]
+    }
+}

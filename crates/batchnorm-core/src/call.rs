@@ -1,0 +1,107 @@
+//! A validated call, as a kernel sees it.
+
+use crate::{Arg, Device, Estimator, Moments, Momentum, Param, Problem, Stream};
+
+/// A [`Problem`] with its addresses. Each is on the problem's device, is aligned for its type, and
+/// is valid for all that the argument's [`Access`](crate::Access) and size imply.
+#[derive(Debug)]
+pub struct Call<'a> {
+    pub(crate) problem: &'a Problem,
+    pub(crate) addresses: [*mut u8; Arg::COUNT],
+    pub(crate) update: Option<(Momentum, Estimator)>,
+    pub(crate) stream: Stream,
+}
+
+// SAFETY: it only hands out addresses; whoever uses them answers for doing so without a race.
+unsafe impl Sync for Call<'_> {}
+
+impl Call<'_> {
+    /// What to compute.
+    #[inline]
+    pub fn problem(&self) -> &Problem {
+        self.problem
+    }
+
+    /// An argument's address, or null if the call lacks it.
+    ///
+    /// [`Arg::Scratch`] is aligned to [`SCRATCH_ALIGN`](crate::SCRATCH_ALIGN), and its content is
+    /// arbitrary. [`Arg::Attachment`] is there only if it fits the kernel's
+    /// [`Attachment`](crate::Attachment).
+    #[inline]
+    pub fn address<T>(&self, arg: Arg) -> *mut T {
+        self.addresses[arg as usize].cast()
+    }
+
+    /// How the running statistics are updated, if they are.
+    pub fn update(&self) -> Option<(Momentum, Estimator)> {
+        self.update
+    }
+
+    /// The queue for device work.
+    pub fn stream(&self) -> Stream {
+        self.stream
+    }
+
+    /// The running update of a host call whose parameters are `P`, if it has one.
+    #[inline]
+    pub fn running_update<P: Param>(&self) -> Option<RunningUpdate<P>> {
+        let (momentum, estimator) = self.update?;
+        assert!(self.problem.device() == Device::Host && self.problem.dtype().param() == P::DTYPE);
+        // SAFETY: it is null or a host `u64`, which is written only after the kernel has returned.
+        let batches = unsafe { self.address::<u64>(Arg::Batches).as_ref() };
+        Some(RunningUpdate {
+            old: [Arg::RunningMean, Arg::RunningVariance].map(|arg| self.address(arg)),
+            updated: [Arg::UpdatedMean, Arg::UpdatedVariance].map(|arg| self.address(arg)),
+            weight: momentum.weight_of_new(batches.copied().unwrap_or(0)),
+            lost_degrees: if estimator == Estimator::Unbiased { 1.0 } else { 0.0 },
+        })
+    }
+
+    /// Adds one to a host call's batch counter, unless the batch was empty.
+    pub(crate) fn count_batch(&self) {
+        let counter = self.address::<u64>(Arg::Batches);
+        if counter.is_null() || self.problem.device() != Device::Host {
+            return;
+        }
+        let moments = self.address::<Moments>(Arg::Moments);
+        let has_values = match moments.is_null() {
+            true => !self.problem.x().is_empty(),
+            // SAFETY: the call has a host record per channel.
+            false => (0..self.problem.channels()).any(|c| unsafe { (*moments.add(c)).count } > 0.0),
+        };
+        // SAFETY: the call borrows this host `u64` exclusively.
+        unsafe { *counter = (*counter).saturating_add(has_values.into()) };
+    }
+}
+
+/// The running update on the host, which all host backends share so that they give the same values.
+#[derive(Clone, Copy, Debug)]
+pub struct RunningUpdate<P> {
+    old: [*mut P; 2],
+    updated: [*mut P; 2],
+    weight: f64,
+    lost_degrees: f64,
+}
+
+impl<P: Param> RunningUpdate<P> {
+    /// Updates one channel. Call it once for every channel, even of an empty batch: the updated
+    /// values may have a place of their own.
+    ///
+    /// # Safety
+    ///
+    /// The call must still be running, `channel` must exist, and no other thread may be updating it.
+    #[inline(always)]
+    pub unsafe fn apply(&self, channel: usize, batch: &Moments) {
+        let variance = batch.variance * (batch.count / (batch.count - self.lost_degrees));
+        let finite = |value| P::from_f64(value).to_f64().is_finite();
+        let usable = (batch.count > 0.0) & finite(batch.mean) & finite(variance);
+        for (index, new) in [batch.mean, variance].into_iter().enumerate() {
+            // SAFETY: both arrays have an entry for the channel, which is this thread's alone.
+            unsafe {
+                let old = *self.old[index].add(channel);
+                let blend = P::from_f64((1.0 - self.weight) * old.to_f64() + self.weight * new);
+                *self.updated[index].add(channel) = if usable { blend } else { old };
+            }
+        }
+    }
+}

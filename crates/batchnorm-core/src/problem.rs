@@ -1,0 +1,211 @@
+//! A validated call without its addresses: the key of every plan.
+
+use std::fmt;
+use std::hash::{Hash, Hasher};
+
+use crate::layout::joined;
+use crate::{Access, Activation, Arg, DType, Device, Layout, PerTensor};
+
+/// What a call computes. Each has an [`Op`](crate::Op) constructor of the same name.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Pass {
+    /// `y` from given statistics.
+    Inference,
+    /// `y` from the batch's statistics.
+    Forward,
+    /// The gradients of `Forward`.
+    Backward,
+    /// The gradients of `Inference`.
+    FrozenBackward,
+    /// The first step of `Forward`.
+    Moments,
+    /// The second step of `Forward`.
+    Apply,
+    /// The first step of `Backward`.
+    GradSums,
+    /// The second step of `Backward`.
+    GradApply,
+}
+
+impl Pass {
+    /// Whether it takes `dy`.
+    pub fn is_backward(self) -> bool {
+        matches!(self, Self::Backward | Self::FrozenBackward | Self::GradSums | Self::GradApply)
+    }
+}
+
+impl fmt::Display for Pass {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        f.pad(match self {
+            Self::Inference => "inference",
+            Self::Forward => "forward",
+            Self::Backward => "backward",
+            Self::FrozenBackward => "frozen_backward",
+            Self::Moments => "moments",
+            Self::Apply => "apply",
+            Self::GradSums => "grad_sums",
+            Self::GradApply => "grad_apply",
+        })
+    }
+}
+
+/// All that decides a plan. Only [`Op::problem`](crate::Op::problem) makes one, so it is valid: its
+/// tensors share a shape, a type and a device, and it has each argument that its pass needs.
+///
+/// Arguments that the pass would not read are left out: backward has `y` only if the activation
+/// [gates from it](Activation::gates_from_output), and the shift and residual only if it
+/// [recomputes](Activation::recomputes_input).
+///
+/// It displays as one line, such as
+/// `forward f32 8x3x32x32 channels_last relu eps=1e-5 +scale +shift +saved`.
+#[derive(Clone, PartialEq)]
+pub struct Problem {
+    pub(crate) pass: Pass,
+    pub(crate) dtype: DType,
+    pub(crate) device: Device,
+    pub(crate) epsilon: f64,
+    pub(crate) activation: Activation,
+    pub(crate) in_place: bool,
+    pub(crate) accesses: [Option<Access>; Arg::COUNT],
+    pub(crate) x: Layout,
+    /// The layouts that differ from that of `x`. Most calls have none, and so compare quickly.
+    pub(crate) others: Option<Box<PerTensor<Layout>>>,
+}
+
+// Validation rules out NaN in the epsilon and in the activation's slope.
+impl Eq for Problem {}
+
+impl Hash for Problem {
+    fn hash<H: Hasher>(&self, state: &mut H) {
+        let code = |access: &Option<Access>| access.map_or(0, |access| access as u64 + 1);
+        let accesses = self.accesses.iter().fold(0, |bits, access| bits << 2 | code(access));
+        (self.pass as u8, self.dtype as u8, self.in_place, self.device, accesses).hash(state);
+        (self.epsilon.abs().to_bits(), self.activation, &self.x, &self.others).hash(state);
+    }
+}
+
+impl Problem {
+    /// What is computed.
+    #[inline]
+    pub fn pass(&self) -> Pass {
+        self.pass
+    }
+
+    /// The tensors' element type.
+    #[inline]
+    pub fn dtype(&self) -> DType {
+        self.dtype
+    }
+
+    /// Where all the memory is.
+    #[inline]
+    pub fn device(&self) -> Device {
+        self.device
+    }
+
+    /// What is added to the variance: zero or more.
+    #[inline]
+    pub fn epsilon(&self) -> f64 {
+        self.epsilon
+    }
+
+    /// The end of the epilogue.
+    #[inline]
+    pub fn activation(&self) -> Activation {
+        self.activation
+    }
+
+    /// Whether `y` is `x` (inference) or `dx` is `dy` (backward). No other tensors share memory
+    /// with an output.
+    #[inline]
+    pub fn in_place(&self) -> bool {
+        self.in_place
+    }
+
+    /// What the call does with an argument, if it has it. The attachment and the scratch are not
+    /// part of a problem.
+    #[inline]
+    pub fn access(&self, arg: Arg) -> Option<Access> {
+        self.accesses[arg as usize]
+    }
+
+    /// Whether the call has an argument.
+    #[inline]
+    pub fn has(&self, arg: Arg) -> bool {
+        self.access(arg).is_some()
+    }
+
+    /// Whether running statistics are updated.
+    #[inline]
+    pub fn updates(&self) -> bool {
+        self.has(Arg::UpdatedMean)
+    }
+
+    /// The layout of `x`, which has the shape and channel axis of every tensor.
+    #[inline]
+    pub fn x(&self) -> &Layout {
+        &self.x
+    }
+
+    /// The number of channels, `C`.
+    #[inline]
+    pub fn channels(&self) -> usize {
+        self.x.channels()
+    }
+
+    /// The layout of a tensor, if the call has it.
+    pub fn layout(&self, arg: Arg) -> Option<&Layout> {
+        let present = Arg::TENSORS.contains(&arg) && self.has(arg);
+        present.then(|| self.others.as_ref().map_or(&self.x, |others| &others[arg]))
+    }
+
+    /// The call's tensors, `x` first.
+    pub fn tensors(&self) -> impl Iterator<Item = (Arg, &Layout)> + Clone {
+        Arg::TENSORS.into_iter().filter_map(|arg| Some((arg, self.layout(arg)?)))
+    }
+
+    /// Whether every tensor has its elements where `x` has them.
+    pub fn is_uniform(&self) -> bool {
+        self.others.is_none()
+    }
+}
+
+impl fmt::Display for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "{} {} {}", self.pass, self.dtype, joined(self.x.dims(), "x"))?;
+        if self.x.channel_axis() != 1 {
+            write!(f, " axis={}", self.x.channel_axis())?;
+        }
+        write!(f, " {}", self.x)?;
+        for (arg, layout) in self.tensors().filter(|(_, layout)| !layout.same_offsets(&self.x)) {
+            write!(f, " {arg}={layout}")?;
+        }
+        if self.activation != Activation::Identity {
+            write!(f, " {}", self.activation)?;
+        }
+        write!(f, " eps={:e}", self.epsilon)?;
+        use Arg::*;
+        for arg in [Scale, Shift, Residual, Saved, Dx, DResidual, DScale, DShift, Batches] {
+            match self.access(arg) {
+                Some(Access::Accumulate) if arg != Batches => write!(f, " +={arg}")?,
+                Some(_) => write!(f, " +{arg}")?,
+                None => {}
+            }
+        }
+        for (flag, name) in [(self.updates(), " +update"), (self.in_place, " in_place")] {
+            if flag {
+                f.write_str(name)?;
+            }
+        }
+        match self.device {
+            Device::Host => Ok(()),
+            device => write!(f, " on {device}"),
+        }
+    }
+}
+
+impl fmt::Debug for Problem {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "Problem({self})")
+    }
+}
