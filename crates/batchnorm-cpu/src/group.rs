@@ -1,0 +1,238 @@
+//! The per-channel algebra between the sweeps, in f64, and the checks that keep f32 sweeps accurate.
+//!
+//! Each loop is free of branches, so that it vectorises: with few values per channel, these loops
+//! are most of a call.
+
+use std::ops::Range;
+use std::slice::from_raw_parts_mut;
+
+use batchnorm_core::{DType, Element, Moments, Param, inverse_deviation};
+
+use crate::kernels::Coefficients;
+use crate::scratch::GroupSpace;
+use crate::simd::two_to;
+
+/// Coefficients up to this size cannot overflow an f32 intermediate whose result is in range.
+const LARGE: f64 = two_to(60);
+/// Below this size, what f32 loses to underflow is no longer negligible.
+const SMALL: f64 = two_to(-100);
+
+/// A view of some channels of a group. The mean is `center + remainder`, and the center is exact in
+/// the parameter type.
+pub(crate) struct Channels<'a> {
+    pub(crate) coefficients: Coefficients<&'a mut [f64]>,
+    pub(crate) remainder: &'a mut [f64],
+    pub(crate) variance: &'a mut [f64],
+    pub(crate) inverse: &'a mut [f64],
+    /// A sweep's `Σ u` and `Σ u × d`, times a [`Count`]'s weight; then `dshift` and `dscale`.
+    pub(crate) sums: [&'a mut [f64]; 2],
+    /// Nonzero where f32 is not enough.
+    pub(crate) wide: &'a mut [u8],
+    /// Nonzero where the last sweep must be repeated.
+    pub(crate) again: &'a mut [u8],
+}
+
+/// The values in each channel.
+#[derive(Clone, Copy)]
+pub(crate) struct Count {
+    pub(crate) values: f64,
+    /// A power of two near `1 / values`. Sums are scaled by it, exactly, so that f64 data cannot
+    /// overflow them by being long.
+    pub(crate) weight: f64,
+}
+
+impl Count {
+    pub(crate) fn new(values: usize) -> Self {
+        Self { values: values as f64, weight: two_to(-i64::from(values.max(1).ilog2())) }
+    }
+}
+
+/// Whether `value` is finite and too large for an f32 sweep. No sweep can help one that is not finite.
+#[inline(always)]
+fn too_large(value: f64) -> bool {
+    (value.abs() > LARGE) & value.is_finite()
+}
+
+#[inline(always)]
+fn too_small(value: f64) -> bool {
+    (value.abs() < SMALL) & (value != 0.0)
+}
+
+/// Drops a NaN's payload, which the kernels' rounding to bf16 cannot take.
+#[inline(always)]
+fn canonical(value: f64) -> f64 {
+    if value.is_nan() { f64::NAN } else { value }
+}
+
+#[inline(always)]
+fn is_narrow<P: Param>() -> bool {
+    P::DTYPE == DType::F32
+}
+
+impl Channels<'_> {
+    /// # Safety
+    ///
+    /// The space must have these channels, and nothing else may use them while the view lives.
+    #[inline(always)]
+    pub(crate) unsafe fn new(space: &GroupSpace, channels: Range<usize>) -> Self {
+        // SAFETY: the caller's.
+        let numbers = |array: *mut f64| unsafe {
+            from_raw_parts_mut(array.add(channels.start), channels.len())
+        };
+        // SAFETY: the caller's.
+        let flags = |array: *mut u8| unsafe {
+            from_raw_parts_mut(array.add(channels.start), channels.len())
+        };
+        Self {
+            coefficients: space.coefficients.map(numbers),
+            remainder: numbers(space.statistics[0]),
+            variance: numbers(space.statistics[1]),
+            inverse: numbers(space.statistics[2]),
+            sums: [numbers(space.sums[0]), numbers(space.sums[1])],
+            wide: flags(space.flags[0]),
+            again: flags(space.flags[1]),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn len(&self) -> usize {
+        self.wide.len()
+    }
+
+    #[inline(always)]
+    pub(crate) fn moments(&self, channel: usize, count: f64) -> Moments {
+        let center = self.coefficients.center[channel];
+        Moments::around(center, self.remainder[channel], self.variance[channel], count)
+    }
+
+    #[inline(always)]
+    pub(crate) fn set_moments<P: Param>(&mut self, channel: usize, moments: &Moments) {
+        let (center, remainder) = moments.split_mean::<P>();
+        self.coefficients.center[channel] = center.to_f64();
+        self.remainder[channel] = remainder;
+        self.variance[channel] = moments.variance;
+    }
+
+    /// Turns sums of `count` samples, in the center, into the pivot of the first sweep.
+    #[inline(always)]
+    pub(crate) fn settle_pivots<P: Param>(&mut self, samples: usize) {
+        let share = 1.0 / samples as f64;
+        for center in self.coefficients.center.iter_mut() {
+            let pivot = P::from_f64(*center * share).to_f64();
+            *center = if pivot.is_finite() { pivot } else { 0.0 };
+        }
+    }
+
+    /// Turns a sweep's sums around the center into moments, and moves the center to the mean. Asks
+    /// for another sweep where this one cannot be trusted.
+    #[inline(always)]
+    pub(crate) fn settle_moments<P: Param>(&mut self, count: Count, epsilon: f64) {
+        let share = 1.0 / (count.values.max(1.0) * count.weight);
+        for channel in 0..self.len() {
+            let pivot = self.coefficients.center[channel];
+            let (offset, square) = (self.sums[0][channel] * share, self.sums[1][channel] * share);
+            let variance = square - offset * offset;
+            let variance = if variance < 0.0 { 0.0 } else { variance };
+            self.set_moments::<P>(channel, &Moments::around(pivot, offset, variance, count.values));
+
+            // Rounding errors are a fraction of `square`, so it must not dwarf the variance.
+            let far_pivot = square > 4.0 * variance;
+            // Around a pivot of ordinary size, no square can underflow: a zero is a constant.
+            let constant = (square == 0.0)
+                & (offset == 0.0)
+                & ((pivot.abs() > two_to(-30)) | (pivot == 0.0) & (epsilon > SMALL));
+            let out_of_range = !square.is_finite() | (square < SMALL) & !constant;
+            let widen = is_narrow::<P>() & out_of_range & (self.wide[channel] == 0);
+            if widen & !offset.is_finite() {
+                self.coefficients.center[channel] = pivot;
+            }
+            self.wide[channel] |= u8::from(widen);
+            self.again[channel] = u8::from(widen | far_pivot);
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn invert_variances(&mut self, epsilon: f64) {
+        for (inverse, &variance) in self.inverse.iter_mut().zip(&*self.variance) {
+            *inverse = inverse_deviation(variance, epsilon);
+        }
+    }
+
+    /// Folds the statistics and the parameters into the gain and the offset.
+    #[inline(always)]
+    pub(crate) fn settle_affine<P: Param>(&mut self, scale: Option<&[P]>, shift: Option<&[P]>) {
+        let len = self.len();
+        let Coefficients { center, gain, offset, .. } = &mut self.coefficients;
+        for (values, given, default) in [(&mut *gain, scale, 1.0), (&mut *offset, shift, 0.0)] {
+            match given {
+                Some(given) => {
+                    values.iter_mut().zip(given).for_each(|(to, from)| *to = from.to_f64())
+                }
+                None => values.fill(default),
+            }
+        }
+        for channel in 0..len {
+            center[channel] = canonical(center[channel]);
+            gain[channel] = canonical(gain[channel] * self.inverse[channel]);
+            offset[channel] = canonical(offset[channel] - self.remainder[channel] * gain[channel]);
+            let large =
+                too_large(center[channel]) | too_large(gain[channel]) | too_large(offset[channel]);
+            self.wide[channel] = u8::from(is_narrow::<P>() & large);
+        }
+    }
+
+    /// Turns a sweep's sums into `dshift` and `dscale`. Asks for another sweep where f32 overflowed
+    /// or products may have underflowed.
+    #[inline(always)]
+    pub(crate) fn settle_grad_sums<P: Param>(&mut self, count: Count) {
+        let unweight = 1.0 / count.weight;
+        for channel in 0..self.len() {
+            let (plain, product) = (self.sums[0][channel], self.sums[1][channel]);
+            let inverse = self.inverse[channel];
+            self.sums[0][channel] = plain * unweight;
+            self.sums[1][channel] =
+                (product - self.remainder[channel] * plain) * inverse * unweight;
+
+            // An exact zero is the everyday result of a dead or constant channel. Underflow can
+            // cause one too, but with these bounds only of a `dscale` below m × 2^-140.
+            let truly_zero =
+                (product == 0.0) & (inverse <= two_to(10)) & !too_small(plain * two_to(-40));
+            let out_of_range =
+                !(plain + product).is_finite() | (product.abs() < two_to(-124)) & !truly_zero;
+            let widen = is_narrow::<P>() & out_of_range & (self.wide[channel] == 0);
+            self.wide[channel] |= u8::from(widen);
+            self.again[channel] = u8::from(widen);
+        }
+    }
+
+    /// Folds `dshift` and `dscale`, as sums over `count(channel)` values, into the tilt and the bias.
+    #[inline(always)]
+    pub(crate) fn settle_grad_apply<P: Param>(&mut self, count: impl Fn(usize) -> f64) {
+        let len = self.len();
+        let Coefficients { gain, tilt, bias, .. } = &mut self.coefficients;
+        for channel in 0..len {
+            let share = 1.0 / count(channel);
+            let (mean, moment) = (self.sums[0][channel] * share, self.sums[1][channel] * share);
+            tilt[channel] = canonical(-moment * self.inverse[channel]);
+            bias[channel] = canonical(-mean - self.remainder[channel] * tilt[channel]);
+            let unusual = |value| too_large(value) | too_small(value);
+            let out_of_range = unusual(gain[channel])
+                | unusual(moment)
+                | unusual(tilt[channel])
+                | unusual(bias[channel]);
+            self.wide[channel] |= u8::from(is_narrow::<P>() & out_of_range);
+        }
+    }
+}
+
+/// A value's contribution to a pivot, which has only to be near the mean. `half` converts an f16
+/// through a call that would keep the sampling loop from vectorising.
+#[inline(always)]
+pub(crate) fn sample_value<T: Element>(value: T) -> f64 {
+    if T::DTYPE != DType::F16 {
+        return value.to_f64();
+    }
+    // Exact for finite values: move the fields to an f64's places, then correct the exponent's bias.
+    let bits = u64::from(bytemuck::cast::<T, u16>(value));
+    f64::from_bits((bits & 0x8000) << 48 | (bits & 0x7fff) << 42) * two_to(1023 - 15)
+}

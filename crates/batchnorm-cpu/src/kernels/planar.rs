@@ -1,0 +1,146 @@
+//! The planar family: each run of a tile lies within one channel.
+
+use batchnorm_core::Element;
+
+use super::site::{Run, Site};
+use super::steps::{Coefficients, Map, Reduce};
+use super::{Mode, Tile};
+use crate::simd::{Float, Mask, Math, Vector};
+use crate::tuning::PLANAR_RUN;
+
+/// # Safety
+///
+/// The tile must have this channel.
+#[inline(always)]
+unsafe fn coefficients<S: Math<F>, F: Float>(
+    simd: S,
+    tile: &Tile,
+    channel: usize,
+) -> Coefficients<Vector<S, F>> {
+    // SAFETY: a planar tile has an f64 per channel in each array.
+    tile.coefficients.map(
+        #[inline(always)]
+        |array| Vector::splat(simd, unsafe { *array.cast::<f64>().add(channel) }),
+    )
+}
+
+/// # Safety
+///
+/// The tile must be valid for the mode.
+#[inline(always)]
+pub(super) unsafe fn map<Step: Map, S: Math<F>, F: Float, T: Element<Param = F>>(
+    simd: S,
+    tile: &Tile,
+    mode: &Mode,
+) {
+    let lanes = Vector::<S, F>::LANES;
+    let whole = tile.len / lanes * lanes;
+    let mut row = Run::<T>::first(tile);
+    for _ in 0..tile.rows {
+        let mut run = row;
+        for channel in 0..tile.channels {
+            // SAFETY: the channel and every site are in the tile.
+            unsafe {
+                let channel = coefficients(simd, tile, channel);
+                for vector in 0..whole / lanes {
+                    Step::write(&Site::new(simd, mode, &run, vector * lanes, lanes), &channel);
+                }
+                if whole < tile.len {
+                    Step::write(&Site::new(simd, mode, &run, whole, tile.len % lanes), &channel);
+                }
+            }
+            run = run.moved(|arg| tile.operands[arg].channel_stride);
+        }
+        row = row.moved(|arg| tile.operands[arg].row_stride);
+    }
+}
+
+/// Adds each channel's sums to the tile's totals.
+///
+/// # Safety
+///
+/// The tile must be valid for the mode.
+#[inline(always)]
+pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param = F>>(
+    simd: S,
+    tile: &Tile,
+    mode: &Mode,
+) {
+    let lanes = Vector::<S, F>::LANES;
+    let (vectors, rest) = (tile.len / lanes, tile.len % lanes);
+    let in_rest = Mask::from_bits(simd, (1 << rest) - 1);
+    let zero = Vector::splat(simd, 0.0);
+    let mut plane = Run::<T>::first(tile);
+    for index in 0..tile.channels {
+        // SAFETY: the channel is in the tile.
+        let channel = unsafe { coefficients(simd, tile, index) };
+        let mut sums = Sums { totals: [0.0; 2], lanes: [[zero; 2]; 2], room: PLANAR_RUN };
+        let mut run = plane;
+        for _ in 0..tile.rows {
+            let mut vector = 0;
+            while vector < vectors {
+                let count = (vectors - vector).min(sums.room);
+                // SAFETY: every site is in the tile.
+                unsafe {
+                    for _ in 0..count / 2 {
+                        for set in 0..2 {
+                            let at = Site::new(simd, mode, &run, vector * lanes, lanes);
+                            sums.add(set, Step::terms(&at, &channel));
+                            vector += 1;
+                        }
+                    }
+                    if count % 2 == 1 {
+                        let at = Site::new(simd, mode, &run, vector * lanes, lanes);
+                        sums.add(0, Step::terms(&at, &channel));
+                        vector += 1;
+                    }
+                }
+                sums.spend(count);
+            }
+            if rest > 0 {
+                // SAFETY: the site is in the tile.
+                let at = unsafe { Site::new(simd, mode, &run, vectors * lanes, rest) };
+                let [u, d] = Step::terms(&at, &channel);
+                sums.add(1, [in_rest.select(u, zero), in_rest.select(d, zero)]);
+                sums.spend(1);
+            }
+            run = run.moved(|arg| tile.operands[arg].row_stride);
+        }
+        sums.spend(sums.room);
+        for (total, sum) in tile.totals.into_iter().zip(sums.totals) {
+            // SAFETY: a planar tile has an f64 per channel in each total.
+            unsafe { *total.add(index) += sum };
+        }
+        plane = plane.moved(|arg| tile.operands[arg].channel_stride);
+    }
+}
+
+/// One channel's two sums: short runs in the lanes, merged in f64.
+struct Sums<S: Math<F>, F: Float> {
+    totals: [f64; 2],
+    /// Two sets take turns, to hide the latency of the additions.
+    lanes: [[Vector<S, F>; 2]; 2],
+    /// How many more vectors this run may take.
+    room: usize,
+}
+
+impl<S: Math<F>, F: Float> Sums<S, F> {
+    #[inline(always)]
+    fn add(&mut self, set: usize, [u, d]: [Vector<S, F>; 2]) {
+        let [first, second] = self.lanes[set];
+        self.lanes[set] = [first + u, u.mul_add(d, second)];
+    }
+
+    /// Counts added vectors, and ends the run when it is full.
+    #[inline(always)]
+    fn spend(&mut self, vectors: usize) {
+        self.room -= vectors;
+        if self.room == 0 {
+            for sum in 0..2 {
+                self.totals[sum] += (self.lanes[0][sum] + self.lanes[1][sum]).sum();
+            }
+            self.lanes = [[self.lanes[0][0].constant(0.0); 2]; 2];
+            self.room = PLANAR_RUN;
+        }
+    }
+}

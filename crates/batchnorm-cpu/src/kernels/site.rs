@@ -1,0 +1,136 @@
+//! One vector's place in each tensor: all the memory that a step can touch.
+
+use batchnorm_core::{Arg, Element, PerTensor};
+
+use super::{Mode, Store, Tile};
+use crate::simd::{Float, Mask, Math, Vector, prefetch};
+use crate::tuning::CACHE_LINE;
+
+/// The start of a run of adjacent values in each tensor of a tile.
+#[derive(Clone, Copy)]
+pub(super) struct Run<T> {
+    pub(super) values: PerTensor<*mut T>,
+    /// What to prefetch while these are read.
+    pub(super) ahead: PerTensor<*mut T>,
+}
+
+impl<T> Run<T> {
+    /// The first run of a tile.
+    #[inline(always)]
+    pub(super) fn first(tile: &Tile) -> Self {
+        let values = PerTensor::from_fn(|arg| tile.operands[arg].address.cast::<T>());
+        let ahead = PerTensor::from_fn(|arg| values[arg].wrapping_add(tile.operands[arg].ahead));
+        Self { values, ahead }
+    }
+
+    /// This run, moved on by a number of elements in each tensor.
+    #[inline(always)]
+    pub(super) fn moved(&self, by: impl Fn(Arg) -> usize) -> Self {
+        self.moved_apart(&by, &by)
+    }
+
+    /// [`Self::moved`], with another distance for the prefetches.
+    #[inline(always)]
+    pub(super) fn moved_apart(
+        &self,
+        values_by: impl Fn(Arg) -> usize,
+        ahead_by: impl Fn(Arg) -> usize,
+    ) -> Self {
+        Self {
+            values: PerTensor::from_fn(|arg| self.values[arg].wrapping_add(values_by(arg))),
+            ahead: PerTensor::from_fn(|arg| self.ahead[arg].wrapping_add(ahead_by(arg))),
+        }
+    }
+}
+
+/// Up to a vector of values, at the same index in each tensor.
+pub(super) struct Site<'a, S, T> {
+    simd: S,
+    pub(super) mode: &'a Mode,
+    run: &'a Run<T>,
+    column: usize,
+    count: usize,
+}
+
+impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, T> {
+    const LANES: usize = Vector::<S, F>::LANES;
+
+    /// The values of `run` in `columns`, which are at most a vector's.
+    ///
+    /// # Safety
+    ///
+    /// They must lie in a tile that is valid for `mode`, as [`Tile`] defines it.
+    #[inline(always)]
+    pub(super) unsafe fn new(
+        simd: S,
+        mode: &'a Mode,
+        run: &'a Run<T>,
+        column: usize,
+        count: usize,
+    ) -> Self {
+        Self { simd, mode, run, column, count }
+    }
+
+    #[inline(always)]
+    fn address(&self, tensor: Arg) -> *mut T {
+        self.run.values[tensor].wrapping_add(self.column)
+    }
+
+    #[inline(always)]
+    pub(super) fn read(&self, tensor: Arg) -> Vector<S, F> {
+        let ahead = self.run.ahead[tensor].wrapping_add(self.column).cast::<u8>();
+        for line in 0..(Self::LANES * size_of::<T>()).div_ceil(CACHE_LINE) {
+            prefetch(ahead.wrapping_add(line * CACHE_LINE));
+        }
+        // SAFETY: `new` was promised these values.
+        unsafe { Vector::load(self.simd, self.address(tensor), self.count) }
+    }
+
+    #[inline(always)]
+    pub(super) fn write(&self, tensor: Arg, value: Vector<S, F>) {
+        let (to, store) = (self.address(tensor), self.mode.stores[tensor]);
+        // SAFETY: `new` was promised these values, aligned if they are streamed.
+        unsafe {
+            if store == Store::Replace {
+                value.store(to, self.count);
+            } else if store == Store::Stream {
+                value.stream(to, self.count);
+            } else if store == Store::Accumulate && tensor != Arg::Y {
+                (value + Vector::load(self.simd, to, self.count)).store(to, self.count);
+            }
+        }
+    }
+
+    /// Whether these values have a slot in the activation mask. Only whole vectors do: they never
+    /// share a slot, wherever they start. The others are gated from `y`.
+    #[inline(always)]
+    pub(super) fn has_gate_bits(&self) -> bool {
+        self.count == Self::LANES && self.mode.gate_bits.is_some()
+    }
+
+    #[inline(always)]
+    fn gate_slot(&self) -> Option<*mut u8> {
+        let bits = self.mode.gate_bits.filter(|_| self.count == Self::LANES)?;
+        let vector = (self.address(Arg::X).addr() - bits.x) / (Self::LANES * size_of::<T>());
+        Some(bits.address.as_ptr().wrapping_add(vector * (Self::LANES / 8)))
+    }
+
+    #[inline(always)]
+    pub(super) fn write_gate_bits(&self, flat: Mask<S, F>) {
+        if let Some(slot) = self.gate_slot() {
+            let bytes = flat.to_bits().to_le_bytes();
+            // SAFETY: the mask has a bit for each value of x, and this slot is this vector's alone.
+            unsafe { slot.copy_from_nonoverlapping(bytes.as_ptr(), Self::LANES / 8) };
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn read_gate_bits(&self) -> Mask<S, F> {
+        let mut bytes = [0; 4];
+        if let Some(slot) = self.gate_slot() {
+            // SAFETY: the mask has a bit for each value of x.
+            unsafe { slot.copy_to_nonoverlapping(bytes.as_mut_ptr(), Self::LANES / 8) };
+        }
+        Mask::from_bits(self.simd, u32::from_le_bytes(bytes))
+    }
+}

@@ -1,0 +1,165 @@
+//! The formulas of the four steps, for one vector of values.
+
+use batchnorm_core::{Activation, Arg, DType, Element};
+
+use super::site::Site;
+use crate::simd::{Float, Mask, Math, Vector, two_to};
+
+/// What the steps know about each lane's channel. With `d = x - center`:
+///
+/// ```text
+/// z  = d × gain + offset + residual
+/// dx = gain × (g + d × tilt + bias)
+/// ```
+///
+/// Subtracting first keeps a mean far from zero from swamping the deviation.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Coefficients<V> {
+    pub(crate) center: V,
+    pub(crate) gain: V,
+    pub(crate) offset: V,
+    pub(crate) tilt: V,
+    pub(crate) bias: V,
+}
+
+/// A step that sums: it gives the `u` and `d` of `Σ u` and `Σ u × d`.
+pub(super) trait Reduce {
+    fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
+        at: &Site<S, T>,
+        channel: &Coefficients<Vector<S, F>>,
+    ) -> [Vector<S, F>; 2];
+}
+
+/// A step that writes tensors.
+pub(super) trait Map {
+    fn write<S: Math<F>, F: Float, T: Element<Param = F>>(
+        at: &Site<S, T>,
+        channel: &Coefficients<Vector<S, F>>,
+    );
+}
+
+pub(super) struct Moments;
+pub(super) struct Apply;
+pub(super) struct GradSums;
+pub(super) struct GradApply;
+
+impl Reduce for Moments {
+    #[inline(always)]
+    fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
+        at: &Site<S, T>,
+        channel: &Coefficients<Vector<S, F>>,
+    ) -> [Vector<S, F>; 2] {
+        [at.read(Arg::X) - channel.center; 2]
+    }
+}
+
+impl Map for Apply {
+    #[inline(always)]
+    fn write<S: Math<F>, F: Float, T: Element<Param = F>>(
+        at: &Site<S, T>,
+        channel: &Coefficients<Vector<S, F>>,
+    ) {
+        let z = before_activation(at, channel);
+        if at.has_gate_bits() {
+            at.write_gate_bits(is_flat::<S, F, T>(at.mode.activation, z));
+        }
+        let y = match at.mode.activation {
+            Activation::Identity => z,
+            Activation::Relu => z.max(0.0),
+            Activation::Relu6 => z.max(0.0).min(6.0),
+            Activation::LeakyRelu { slope } => {
+                z.at_most(z.constant(0.0)).select(z * z.constant(slope), z)
+            }
+            Activation::Silu => z * sigmoid(z),
+        };
+        at.write(Arg::Y, y);
+    }
+}
+
+impl Reduce for GradSums {
+    #[inline(always)]
+    fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
+        at: &Site<S, T>,
+        channel: &Coefficients<Vector<S, F>>,
+    ) -> [Vector<S, F>; 2] {
+        [gradient(at, channel), at.read(Arg::X) - channel.center]
+    }
+}
+
+impl Map for GradApply {
+    #[inline(always)]
+    fn write<S: Math<F>, F: Float, T: Element<Param = F>>(
+        at: &Site<S, T>,
+        channel: &Coefficients<Vector<S, F>>,
+    ) {
+        let g = gradient(at, channel);
+        let through_statistics = match at.mode.frozen {
+            true => g,
+            false => g + (at.read(Arg::X) - channel.center).mul_add(channel.tilt, channel.bias),
+        };
+        at.write(Arg::Dx, channel.gain * through_statistics);
+        at.write(Arg::DResidual, g);
+    }
+}
+
+/// `z`.
+#[inline(always)]
+fn before_activation<S: Math<F>, F: Float, T: Element<Param = F>>(
+    at: &Site<S, T>,
+    channel: &Coefficients<Vector<S, F>>,
+) -> Vector<S, F> {
+    let mut offset = channel.offset;
+    if at.mode.residual {
+        offset = offset + at.read(Arg::Residual);
+    }
+    (at.read(Arg::X) - channel.center).mul_add(channel.gain, offset)
+}
+
+/// `g`: `dy` times the activation's derivative.
+#[inline(always)]
+fn gradient<S: Math<F>, F: Float, T: Element<Param = F>>(
+    at: &Site<S, T>,
+    channel: &Coefficients<Vector<S, F>>,
+) -> Vector<S, F> {
+    let dy = at.read(Arg::Dy);
+    let where_flat = match at.mode.activation {
+        Activation::Identity => return dy,
+        Activation::Relu | Activation::Relu6 => dy.constant(0.0),
+        Activation::LeakyRelu { slope } => dy * dy.constant(slope),
+        Activation::Silu => {
+            let (z, one) = (before_activation(at, channel), dy.constant(1.0));
+            let s = sigmoid(z);
+            return dy * (s * z.mul_add(one - s, one));
+        }
+    };
+    let flat = match at.has_gate_bits() {
+        true => at.read_gate_bits(),
+        false => is_flat::<S, F, T>(at.mode.activation, at.read(Arg::Y)),
+    };
+    flat.select(where_flat, dy)
+}
+
+/// The lanes that are off the unit-slope piece of a ReLU. The bounds are where `T` rounds to 0 and
+/// to 6, so the answer is the same for `z` as for the `y` that is stored.
+#[inline(always)]
+fn is_flat<S: Math<F>, F: Float, T: Element>(
+    activation: Activation,
+    value: Vector<S, F>,
+) -> Mask<S, F> {
+    let (low, high) = match T::DTYPE {
+        DType::F16 => (two_to(-25), 6.0 - two_to(-9)),
+        DType::BF16 => (two_to(-134), 6.0 - two_to(-6)),
+        DType::F32 | DType::F64 => (0.0, 6.0),
+    };
+    let below = value.at_most(value.constant(low));
+    match activation {
+        Activation::Relu6 => below | value.constant(high).at_most(value),
+        _ => below,
+    }
+}
+
+#[inline(always)]
+fn sigmoid<S: Math<F>, F: Float>(z: Vector<S, F>) -> Vector<S, F> {
+    let one = z.constant(1.0);
+    one / (one + (z.constant(0.0) - z).exp())
+}

@@ -1,0 +1,153 @@
+//! AVX-512 (F, BW, DQ and VL).
+
+use std::arch::x86_64::*;
+
+use bytemuck::cast;
+
+use super::{Math, Registers, stream_pieces};
+
+#[derive(Clone, Copy)]
+pub(crate) struct Avx512(());
+
+impl Avx512 {
+    /// # Safety
+    ///
+    /// The CPU must have the instructions.
+    pub(crate) const unsafe fn new() -> Self {
+        Self(())
+    }
+}
+
+/// The indices `first`, `first + 1`, … for a word permutation, spaced by `step / 2`.
+const fn word_indices(first: usize, step: usize) -> [u16; 32] {
+    let mut indices = [0; 32];
+    let mut word = 0;
+    while word < 32 {
+        indices[word] = (first + word * step / 2) as u16;
+        word += 1;
+    }
+    indices
+}
+
+/// A bit for each 16-bit word in the first `bytes` of a register.
+#[inline(always)]
+fn first_words(bytes: usize) -> __mmask32 {
+    ((1u64 << (bytes / 2)) - 1) as u32
+}
+
+impl Registers for Avx512 {
+    type Raw = __m512i;
+
+    #[inline(always)]
+    unsafe fn load_first(self, from: *const u8, bytes: usize) -> __m512i {
+        // SAFETY: the caller's; masked words are not accessed.
+        unsafe { _mm512_maskz_loadu_epi16(first_words(bytes), from.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut u8, raw: __m512i, bytes: usize) {
+        // SAFETY: the caller's; masked words are not accessed.
+        unsafe { _mm512_mask_storeu_epi16(to.cast(), first_words(bytes), raw) }
+    }
+
+    #[inline(always)]
+    unsafe fn stream(self, to: *mut u8, raw: __m512i, bytes: usize) {
+        // SAFETY: the caller's, and the wide store's alignment is checked.
+        unsafe {
+            if bytes == size_of::<__m512i>() && to.cast::<__m512i>().is_aligned() {
+                _mm512_stream_si512(to.cast(), raw);
+            } else {
+                stream_pieces::<4>(to, cast(raw), bytes);
+            }
+        }
+    }
+
+    #[inline(always)]
+    fn widen_f16(self, halves: __m512i) -> [__m512i; 2] {
+        let [low, high]: [__m256i; 2] = cast(halves);
+        // SAFETY: `self` proves the instruction set.
+        unsafe { [cast(_mm512_cvtph_ps(low)), cast(_mm512_cvtph_ps(high))] }
+    }
+
+    #[inline(always)]
+    fn widen_bf16(self, halves: __m512i) -> [__m512i; 2] {
+        const HIGH_WORDS: __mmask32 = 0xaaaa_aaaa;
+        let (low, high) = const { (word_indices(0, 1), word_indices(16, 1)) };
+        // SAFETY: `self` proves the instruction set.
+        unsafe {
+            [
+                _mm512_maskz_permutexvar_epi16(HIGH_WORDS, cast(low), halves),
+                _mm512_maskz_permutexvar_epi16(HIGH_WORDS, cast(high), halves),
+            ]
+        }
+    }
+
+    #[inline(always)]
+    fn narrow_f16(self, [low, high]: [__m512i; 2]) -> __m512i {
+        // SAFETY: `self` proves the instruction set.
+        unsafe {
+            let low = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(low));
+            let high = _mm512_cvtps_ph::<_MM_FROUND_TO_NEAREST_INT>(cast(high));
+            _mm512_inserti64x4::<1>(_mm512_castsi256_si512(low), high)
+        }
+    }
+
+    #[inline(always)]
+    fn narrow_bf16(self, [low, high]: [__m512i; 2]) -> __m512i {
+        let (even, odd) = const { (word_indices(0, 4), word_indices(1, 4)) };
+        // SAFETY: `self` proves the instruction set.
+        unsafe {
+            let dropped = _mm512_permutex2var_epi16(low, cast(even), high);
+            let kept = _mm512_permutex2var_epi16(low, cast(odd), high);
+            let one = _mm512_set1_epi16(1);
+            // An odd kept part tips a tie upwards.
+            let tipped = _mm512_or_si512(dropped, _mm512_and_si512(kept, one));
+            let up = _mm512_cmpgt_epu16_mask(tipped, _mm512_set1_epi16(i16::MIN));
+            _mm512_mask_add_epi16(kept, up, kept, one)
+        }
+    }
+}
+
+math! {
+    impl Math<f32> for Avx512 {
+        type Register = __m512;
+        type Mask = __mmask16;
+        splat(value) = _mm512_set1_ps(value);
+        add(a, b) = _mm512_add_ps(a, b);
+        sub(a, b) = _mm512_sub_ps(a, b);
+        mul(a, b) = _mm512_mul_ps(a, b);
+        div(a, b) = _mm512_div_ps(a, b);
+        mul_add(a, b, c) = _mm512_fmadd_ps(a, b, c);
+        max(bound, value) = _mm512_max_ps(bound, value);
+        min(bound, value) = _mm512_min_ps(bound, value);
+        into_exponent(a) = cast(_mm512_slli_epi32::<23>(cast(a)));
+        sum(a) = _mm512_reduce_add_ps(a);
+        at_most(a, b) = _mm512_cmp_ps_mask::<_CMP_LE_OQ>(a, b);
+        either(a, b) = a | b;
+        select(mask, yes, no) = _mm512_mask_blend_ps(mask, no, yes);
+        pack(masks) = _mm512_kunpackw(masks[1].into(), masks[0].into());
+        unpack(bits) = [bits as u16, (bits >> 16) as u16];
+    }
+}
+
+math! {
+    impl Math<f64> for Avx512 {
+        type Register = __m512d;
+        type Mask = __mmask8;
+        splat(value) = _mm512_set1_pd(value);
+        add(a, b) = _mm512_add_pd(a, b);
+        sub(a, b) = _mm512_sub_pd(a, b);
+        mul(a, b) = _mm512_mul_pd(a, b);
+        div(a, b) = _mm512_div_pd(a, b);
+        mul_add(a, b, c) = _mm512_fmadd_pd(a, b, c);
+        max(bound, value) = _mm512_max_pd(bound, value);
+        min(bound, value) = _mm512_min_pd(bound, value);
+        into_exponent(a) = cast(_mm512_slli_epi64::<52>(cast(a)));
+        sum(a) = _mm512_reduce_add_pd(a);
+        at_most(a, b) = _mm512_cmp_pd_mask::<_CMP_LE_OQ>(a, b);
+        either(a, b) = a | b;
+        select(mask, yes, no) = _mm512_mask_blend_pd(mask, no, yes);
+        pack(masks) = u16::from_le_bytes(masks).into();
+        unpack(bits) = (bits as u16).to_le_bytes();
+    }
+}

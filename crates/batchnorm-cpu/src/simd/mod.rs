@@ -1,0 +1,212 @@
+//! The operations that an instruction set supplies, and the vector that kernels are written in.
+//!
+//! A value of a type that implements [`Registers`] proves that the CPU has its instructions. Every
+//! method here must be inlined into a function that enables them.
+
+/// Implements [`Math`] from one expression per operation.
+macro_rules! math {
+    (
+        impl Math<$float:ty> for $token:ty {
+            type Register = $register:ty;
+            type Mask = $mask:ty;
+            $($name:ident($($argument:ident),*) = $body:expr;)*
+        }
+    ) => {
+        impl Math<$float> for $token {
+            type Register = $register;
+            type Mask = $mask;
+            $(math!(@signature $name($($argument),*) $float, $register, $mask, $body);)*
+        }
+    };
+    (@signature splat($a:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
+        math!(@method splat($a: $f) -> $r, $body);
+    };
+    (@signature sum($a:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
+        math!(@method sum($a: $r) -> $f, $body);
+    };
+    (@signature at_most($a:ident, $b:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
+        math!(@method at_most($a: $r, $b: $r) -> $m, $body);
+    };
+    (@signature either($a:ident, $b:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
+        math!(@method either($a: $m, $b: $m) -> $m, $body);
+    };
+    (@signature select($a:ident, $b:ident, $c:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
+        math!(@method select($a: $m, $b: $r, $c: $r) -> $r, $body);
+    };
+    (@signature pack($a:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
+        math!(@method pack($a: [$m; 2]) -> u32, $body);
+    };
+    (@signature unpack($a:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
+        math!(@method unpack($a: u32) -> [$m; 2], $body);
+    };
+    (@signature $name:ident($($a:ident),*) $f:ty, $r:ty, $m:ty, $body:expr) => {
+        math!(@method $name($($a: $r),*) -> $r, $body);
+    };
+    (@method $name:ident($($argument:ident: $type:ty),*) -> $result:ty, $body:expr) => {
+        #[inline(always)]
+        fn $name(self, $($argument: $type),*) -> $result {
+            #[allow(unused_unsafe)]
+            // SAFETY: `self` proves the instruction set, and no operation here touches memory.
+            unsafe { $body }
+        }
+    };
+}
+
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx2;
+#[cfg(target_arch = "x86_64")]
+pub(crate) mod avx512;
+#[cfg(target_arch = "aarch64")]
+pub(crate) mod neon;
+pub(crate) mod portable;
+mod vector;
+
+use batchnorm_core::Param;
+use bytemuck::{Pod, Zeroable};
+
+pub(crate) use vector::{Mask, Vector};
+
+/// Streaming stores need addresses and lengths that are multiples of this many bytes.
+pub(crate) const STREAM_ALIGN: usize = 16;
+
+/// Moving whole registers to and from memory, and converting half-precision values.
+///
+/// The unsafe methods need the bytes that they name to be valid. Only streaming needs alignment.
+pub(crate) trait Registers: Copy {
+    /// One register's bytes.
+    type Raw: Pod;
+
+    #[inline(always)]
+    unsafe fn load(self, from: *const u8) -> Self::Raw {
+        // SAFETY: the caller's.
+        unsafe { from.cast::<Self::Raw>().read_unaligned() }
+    }
+
+    #[inline(always)]
+    unsafe fn store(self, to: *mut u8, raw: Self::Raw) {
+        // SAFETY: the caller's.
+        unsafe { to.cast::<Self::Raw>().write_unaligned(raw) }
+    }
+
+    /// Loads an even number of bytes, up to a register's. The rest are zero.
+    #[inline(always)]
+    unsafe fn load_first(self, from: *const u8, bytes: usize) -> Self::Raw {
+        let mut raw = Self::Raw::zeroed();
+        // SAFETY: the caller's.
+        unsafe { from.copy_to_nonoverlapping((&raw mut raw).cast(), bytes) };
+        raw
+    }
+
+    /// Stores an even number of bytes, up to a register's.
+    #[inline(always)]
+    unsafe fn store_first(self, to: *mut u8, raw: Self::Raw, bytes: usize) {
+        // SAFETY: the caller's.
+        unsafe { to.copy_from_nonoverlapping((&raw const raw).cast(), bytes) };
+    }
+
+    /// Stores up to a register's bytes past the caches, in units of [`STREAM_ALIGN`]. The thread
+    /// must call [`fence_streams`] before anything else touches them.
+    #[inline(always)]
+    unsafe fn stream(self, to: *mut u8, raw: Self::Raw, bytes: usize) {
+        // SAFETY: the caller's.
+        unsafe { self.store_first(to, raw, bytes) }
+    }
+
+    fn widen_f16(self, halves: Self::Raw) -> [Self::Raw; 2];
+    fn widen_bf16(self, halves: Self::Raw) -> [Self::Raw; 2];
+    /// Rounds to nearest, ties to even.
+    fn narrow_f16(self, singles: [Self::Raw; 2]) -> Self::Raw;
+    /// Rounds to nearest, ties to even, keeping subnormals (the hardware conversions flush them).
+    /// A NaN's low 16 bits must be zero, or rounding could carry it into a number. That holds for
+    /// what arithmetic makes of bf16 data and canonical coefficients.
+    fn narrow_bf16(self, singles: [Self::Raw; 2]) -> Self::Raw;
+}
+
+/// Lane-wise arithmetic on registers of `F`.
+pub(crate) trait Math<F>: Registers {
+    type Register: Pod;
+    type Mask: Copy;
+
+    fn splat(self, value: F) -> Self::Register;
+    fn add(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn sub(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn mul(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    fn div(self, a: Self::Register, b: Self::Register) -> Self::Register;
+    /// `a × b + c`, fused where the instruction set can.
+    fn mul_add(self, a: Self::Register, b: Self::Register, c: Self::Register) -> Self::Register;
+    /// The larger. A NaN in `value` is kept.
+    fn max(self, bound: Self::Register, value: Self::Register) -> Self::Register;
+    /// The smaller. A NaN in `value` is kept.
+    fn min(self, bound: Self::Register, value: Self::Register) -> Self::Register;
+    /// Shifts each lane's low bits up into its exponent field.
+    fn into_exponent(self, a: Self::Register) -> Self::Register;
+    /// All lanes added, in a fixed order.
+    fn sum(self, a: Self::Register) -> F;
+    /// `a <= b`, which is false for NaN.
+    fn at_most(self, a: Self::Register, b: Self::Register) -> Self::Mask;
+    fn either(self, a: Self::Mask, b: Self::Mask) -> Self::Mask;
+    fn select(self, mask: Self::Mask, yes: Self::Register, no: Self::Register) -> Self::Register;
+    /// One bit per lane of two registers, the first lane lowest.
+    fn pack(self, masks: [Self::Mask; 2]) -> u32;
+    /// The inverse of `pack`. Higher bits are ignored.
+    fn unpack(self, bits: u32) -> [Self::Mask; 2];
+}
+
+/// A type that kernels compute in.
+pub(crate) trait Float: Param {}
+
+impl Float for f32 {}
+impl Float for f64 {}
+
+#[inline(always)]
+pub(crate) const fn two_to(power: i64) -> f64 {
+    f64::from_bits(((1023 + power) as u64) << 52)
+}
+
+/// Starts moving the cache line at `address`, which need not be valid, towards this core.
+#[inline(always)]
+pub(crate) fn prefetch(address: *const u8) {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64, and a prefetch never faults.
+    unsafe {
+        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+    }
+    #[cfg(target_arch = "aarch64")]
+    // SAFETY: a prefetch never faults, and changes nothing that the program can see.
+    unsafe {
+        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+    }
+    let _ = address;
+}
+
+/// Orders this thread's streaming stores before all that it does next.
+pub(crate) fn fence_streams() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
+/// Streams the first `bytes` of a register in 16-byte pieces. The CPU joins neighbouring pieces
+/// into whole lines, so a buffer that is only as aligned as `malloc` makes it streams at full speed.
+///
+/// # Safety
+///
+/// As for [`Registers::stream`].
+#[cfg(target_arch = "x86_64")]
+#[inline(always)]
+unsafe fn stream_pieces<const N: usize>(
+    to: *mut u8,
+    pieces: [std::arch::x86_64::__m128i; N],
+    bytes: usize,
+) {
+    for (index, piece) in pieces.into_iter().enumerate() {
+        if index * STREAM_ALIGN < bytes {
+            // SAFETY: the caller's.
+            unsafe {
+                std::arch::x86_64::_mm_stream_si128(to.add(index * STREAM_ALIGN).cast(), piece)
+            };
+        }
+    }
+}

@@ -1,0 +1,240 @@
+//! The vector that kernels are written in: two registers, so that half-precision data fills one.
+
+use std::f64::consts::{LN_2, LOG2_E};
+use std::ops::{Add, BitOr, Div, Mul, Sub};
+
+use batchnorm_core::{DType, Element};
+use bytemuck::{Zeroable, cast};
+
+use super::{Float, Math};
+
+/// [`Self::LANES`] values of `F` on the instruction set `S`.
+#[derive(Clone, Copy)]
+pub(crate) struct Vector<S: Math<F>, F: Float> {
+    simd: S,
+    registers: [S::Register; 2],
+}
+
+/// A truth value for each lane of a [`Vector`].
+#[derive(Clone, Copy)]
+pub(crate) struct Mask<S: Math<F>, F: Float> {
+    simd: S,
+    registers: [S::Mask; 2],
+}
+
+/// Applies an operation of [`Math`] to both registers of its arguments.
+macro_rules! both {
+    ($simd:expr, $operation:ident($($argument:expr),*)) => {
+        [$simd.$operation($($argument.registers[0]),*), $simd.$operation($($argument.registers[1]),*)]
+    };
+}
+
+macro_rules! operators {
+    ($($trait:ident $method:ident),*) => {$(
+        impl<S: Math<F>, F: Float> $trait for Vector<S, F> {
+            type Output = Self;
+
+            #[inline(always)]
+            fn $method(self, other: Self) -> Self {
+                Self { registers: both!(self.simd, $method(self, other)), ..self }
+            }
+        }
+    )*};
+}
+
+operators!(Add add, Sub sub, Mul mul, Div div);
+
+impl<S: Math<F>, F: Float> Vector<S, F> {
+    const REGISTER_BYTES: usize = size_of::<S::Raw>();
+    pub(crate) const LANES: usize = 2 * Self::REGISTER_BYTES / size_of::<F>();
+
+    #[inline(always)]
+    pub(crate) fn splat(simd: S, value: f64) -> Self {
+        Self { simd, registers: [simd.splat(F::from_f64(value)); 2] }
+    }
+
+    /// `value` in every lane of a vector of this kind.
+    #[inline(always)]
+    pub(crate) fn constant(self, value: f64) -> Self {
+        Self::splat(self.simd, value)
+    }
+
+    /// `self × factor + addend`.
+    #[inline(always)]
+    pub(crate) fn mul_add(self, factor: Self, addend: Self) -> Self {
+        Self { registers: both!(self.simd, mul_add(self, factor, addend)), ..self }
+    }
+
+    /// Raises the lanes below `bound` to it. NaN stays.
+    #[inline(always)]
+    pub(crate) fn max(self, bound: f64) -> Self {
+        Self { registers: both!(self.simd, max(self.constant(bound), self)), ..self }
+    }
+
+    /// Lowers the lanes above `bound` to it. NaN stays.
+    #[inline(always)]
+    pub(crate) fn min(self, bound: f64) -> Self {
+        Self { registers: both!(self.simd, min(self.constant(bound), self)), ..self }
+    }
+
+    /// `self <= other`, which is false for NaN.
+    #[inline(always)]
+    pub(crate) fn at_most(self, other: Self) -> Mask<S, F> {
+        Mask { simd: self.simd, registers: both!(self.simd, at_most(self, other)) }
+    }
+
+    /// All lanes added, in a fixed order.
+    #[inline(always)]
+    pub(crate) fn sum(self) -> f64 {
+        self.simd.sum(self.simd.add(self.registers[0], self.registers[1])).to_f64()
+    }
+
+    /// `e` to the power of each lane, to a few roundings. It becomes infinite within a factor of
+    /// two below the largest `F`, and stops at the smallest normal one.
+    #[inline(always)]
+    pub(crate) fn exp(self) -> Self {
+        // ln 2 in two parts. The first is short, so that its product with an exponent is exact.
+        const LN_2_HEAD: f64 = 0.693_359_375;
+        const LN_2_TAIL: f64 = -2.121_944_400_546_905_8e-4;
+        let (fraction_bits, bias, degree) = match F::DTYPE {
+            DType::F64 => (f64::MANTISSA_DIGITS - 1, f64::from(f64::MAX_EXP - 1), 12),
+            _ => (f32::MANTISSA_DIGITS - 1, f64::from(f32::MAX_EXP - 1), 6),
+        };
+        let power = self.max((1.0 - bias) * LN_2).min((1.0 + bias) * LN_2);
+        // Adding this rounds to a whole number, and leaves that plus the bias in the low bits.
+        let rounder = self.constant((1u64 << fraction_bits) as f64 + bias);
+        let rounded = power.mul_add(self.constant(LOG2_E), rounder);
+        let exponent = rounded - rounder;
+        let rest = exponent.mul_add(self.constant(-LN_2_HEAD), power);
+        let rest = exponent.mul_add(self.constant(-LN_2_TAIL), rest);
+
+        let mut series = self.constant(INVERSE_FACTORIALS[degree]);
+        for &coefficient in INVERSE_FACTORIALS[..degree].iter().rev() {
+            series = series.mul_add(rest, self.constant(coefficient));
+        }
+        series * Self { registers: both!(self.simd, into_exponent(rounded)), ..self }
+    }
+
+    /// Reads `count` values, at most [`Self::LANES`]. The other lanes are zero.
+    ///
+    /// # Safety
+    ///
+    /// The values must be readable.
+    #[inline(always)]
+    pub(crate) unsafe fn load<T: Element<Param = F>>(
+        simd: S,
+        from: *const T,
+        count: usize,
+    ) -> Self {
+        let mut raw = [S::Raw::zeroed(); 2];
+        for (index, raw) in raw[..Self::registers_of::<T>()].iter_mut().enumerate() {
+            let (start, bytes) = Self::share::<T>(index, count);
+            let from = from.cast::<u8>().wrapping_add(start);
+            // SAFETY: these bytes are among the caller's.
+            *raw = unsafe {
+                if count == Self::LANES { simd.load(from) } else { simd.load_first(from, bytes) }
+            };
+        }
+        let [low, high] = match T::DTYPE {
+            DType::F16 => simd.widen_f16(raw[0]),
+            DType::BF16 => simd.widen_bf16(raw[0]),
+            DType::F32 | DType::F64 => raw,
+        };
+        Self { simd, registers: [cast(low), cast(high)] }
+    }
+
+    /// Rounds and writes the first `count` lanes.
+    ///
+    /// # Safety
+    ///
+    /// That many values must be writable.
+    #[inline(always)]
+    pub(crate) unsafe fn store<T: Element<Param = F>>(self, to: *mut T, count: usize) {
+        for (index, &raw) in self.narrow::<T>()[..Self::registers_of::<T>()].iter().enumerate() {
+            let (start, bytes) = Self::share::<T>(index, count);
+            let to = to.cast::<u8>().wrapping_add(start);
+            // SAFETY: these bytes are among the caller's.
+            unsafe {
+                if count == Self::LANES {
+                    self.simd.store(to, raw);
+                } else {
+                    self.simd.store_first(to, raw, bytes);
+                }
+            }
+        }
+    }
+
+    /// [`Self::store`], past the caches.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Registers::stream`](super::Registers::stream).
+    #[inline(always)]
+    pub(crate) unsafe fn stream<T: Element<Param = F>>(self, to: *mut T, count: usize) {
+        for (index, &raw) in self.narrow::<T>()[..Self::registers_of::<T>()].iter().enumerate() {
+            let (start, bytes) = Self::share::<T>(index, count);
+            // SAFETY: these bytes are among the caller's, and a register's are a multiple of 16.
+            unsafe { self.simd.stream(to.cast::<u8>().wrapping_add(start), raw, bytes) };
+        }
+    }
+
+    #[inline(always)]
+    fn narrow<T: Element>(self) -> [S::Raw; 2] {
+        let raw = [cast(self.registers[0]), cast(self.registers[1])];
+        match T::DTYPE {
+            DType::F16 => [self.simd.narrow_f16(raw); 2],
+            DType::BF16 => [self.simd.narrow_bf16(raw); 2],
+            DType::F32 | DType::F64 => raw,
+        }
+    }
+
+    /// How many registers a vector fills when it is stored as `T`.
+    #[inline(always)]
+    fn registers_of<T>() -> usize {
+        2 * size_of::<T>() / size_of::<F>()
+    }
+
+    /// The offset and the length, in bytes, of one register's share of `count` values of `T`.
+    #[inline(always)]
+    fn share<T>(register: usize, count: usize) -> (usize, usize) {
+        let start = register * Self::REGISTER_BYTES;
+        (start, (count * size_of::<T>()).saturating_sub(start).min(Self::REGISTER_BYTES))
+    }
+}
+
+const INVERSE_FACTORIALS: [f64; 13] = {
+    let mut values = [1.0; 13];
+    let mut n = 1;
+    while n < values.len() {
+        values[n] = values[n - 1] / n as f64;
+        n += 1;
+    }
+    values
+};
+
+impl<S: Math<F>, F: Float> Mask<S, F> {
+    /// The mask whose lane `i` is bit `i`.
+    #[inline(always)]
+    pub(crate) fn from_bits(simd: S, bits: u32) -> Self {
+        Self { simd, registers: simd.unpack(bits) }
+    }
+
+    #[inline(always)]
+    pub(crate) fn to_bits(self) -> u32 {
+        self.simd.pack(self.registers)
+    }
+
+    #[inline(always)]
+    pub(crate) fn select(self, yes: Vector<S, F>, no: Vector<S, F>) -> Vector<S, F> {
+        Vector { simd: self.simd, registers: both!(self.simd, select(self, yes, no)) }
+    }
+}
+
+impl<S: Math<F>, F: Float> BitOr for Mask<S, F> {
+    type Output = Self;
+
+    #[inline(always)]
+    fn bitor(self, other: Self) -> Self {
+        Self { registers: both!(self.simd, either(self, other)), ..self }
+    }
+}

@@ -1,0 +1,107 @@
+//! Every tuning constant, with what it trades off.
+//!
+//! Those of the first two sections shape the order of additions, so changing one changes the last
+//! bits of results. They must not depend on the machine.
+
+use std::time::Duration;
+
+// Kernels.
+
+/// Vectors that a planar kernel sums, in two sets of lanes, before it merges them in f64. Longer
+/// runs merge less often and round more.
+pub(crate) const PLANAR_RUN: usize = 64;
+
+/// Rows that an interleaved kernel sums in registers. More rows load the sums less often, and read
+/// more streams at once.
+pub(crate) const ROW_BLOCK: usize = 8;
+
+/// Rows that an interleaved kernel sums before it merges them in f64; the trade is [`PLANAR_RUN`]'s.
+pub(crate) const INTERLEAVED_RUN: usize = 16 * ROW_BLOCK;
+
+// Tiling.
+
+/// The most columns of an interleaved tile. Wider tiles avoid partial vectors for more shapes, and
+/// their tables of coefficients fall out of the first-level cache.
+pub(crate) const MAX_COLUMNS: usize = 4096;
+
+/// The columns that a tile has if it can choose: as many as keep the tables in the first-level cache.
+pub(crate) const PREFERRED_COLUMNS: usize = 2048;
+
+/// The fewest columns that a tile has if it can choose. Narrower ones spend more on starting rows;
+/// wider ones spend more on merging columns, and split a wide tensor among fewer threads.
+pub(crate) const MIN_COLUMNS: usize = 256;
+
+/// The fewest rows that repay building a table of coefficients for their columns.
+pub(crate) const MIN_TABLE_ROWS: usize = 8;
+
+/// Planes up to this length, if they are not whole vectors, run as interleaved columns: that avoids
+/// a partial vector per plane, at the price of the tables.
+pub(crate) const SHORT_PLANE: usize = 1024;
+
+/// The values in a piece of a plane: the finest split of one among threads.
+pub(crate) const SEGMENT: usize = 2048;
+
+/// The values of a repacked tile. All of a call's should fit the second-level cache with room to
+/// spare; smaller tiles cost more calls.
+pub(crate) const STAGED_VALUES: usize = 8192;
+
+/// The channels of a repacked planar tile: enough to use the cache lines of a channels-last tensor.
+pub(crate) const STAGED_CHANNELS: usize = 32;
+
+/// The most partial sums of a channel. It bounds scratch, and the threads that can share a channel.
+pub(crate) const MAX_CHUNKS: usize = 256;
+
+/// The threads that a tensor of this many bytes is tiled for. Finer tiling serves larger machines,
+/// and costs every machine more partial sums.
+pub(crate) fn design_workers(bytes: usize) -> usize {
+    let workers = match bytes {
+        ..4_000_000 => (bytes >> 16).clamp(1, 16),
+        _ => (bytes >> 18).clamp(64, MAX_CHUNKS),
+    };
+    1 << workers.ilog2()
+}
+
+/// The busiest worker's load over the mean that a tiling aims for. Less needs more partial sums.
+pub(crate) const TILING_IMBALANCE: f64 = 1.2;
+
+/// The values of a channel that its pivot is the mean of. With more, a second sweep is rarer.
+pub(crate) fn pivot_samples(values: usize) -> usize {
+    (values / 128).clamp(4, MAX_PIVOT_SAMPLES).next_power_of_two().min(values)
+}
+
+pub(crate) const MAX_PIVOT_SAMPLES: usize = 16;
+
+// Scheduling.
+
+pub(crate) const CACHE_LINE: usize = 64;
+
+/// A worker joins for every this-many-th of a private cache that a call moves. With smaller shares,
+/// handing over the work costs more than it saves.
+pub(crate) const WORKER_SHARE_DIVISOR: usize = 8;
+
+/// A group of channels reads this fraction of a private cache, which then also holds the next group
+/// as it is prefetched. Smaller groups cost more set-up.
+pub(crate) const GROUP_DIVISOR: usize = 8;
+
+/// The bytes that a group reads in one piece, at least, for memory to deliver at full speed.
+pub(crate) const MIN_RUN_BYTES: usize = 4096;
+
+/// The imbalance up to which workers take whole groups. Sharing each group instead balances better,
+/// but forks twice and reuses caches less.
+pub(crate) const GROUP_IMBALANCE: f64 = 1.15;
+
+/// Tasks per worker, so that the others can cover for one that starts late.
+pub(crate) const TASKS_PER_WORKER: usize = 4;
+
+/// How far ahead a sequential read prefetches: the bytes in flight that hide memory latency.
+pub(crate) const PREFETCH_BYTES: usize = 4096;
+
+/// Runs up to this long prefetch the next run instead of their own continuation.
+pub(crate) const SHORT_RUN_BYTES: usize = 32 << 10;
+
+/// Shorter runs are not streamed: the partly written cache lines at their ends cost too much.
+pub(crate) const MIN_STREAM_BYTES: usize = 1024;
+
+/// How long a rayon helper waits for more work. It bridges a call's two forks and back-to-back
+/// calls, and holds up other users of the pool for as long.
+pub(crate) const LINGER: Duration = Duration::from_micros(60);

@@ -1,0 +1,232 @@
+//! The layer that owns its parameters and running statistics.
+
+use batchnorm_core::{Activation, Arg, Dy, Element, Estimator, Invalid, Layout, Momentum, Op};
+use batchnorm_core::{Param, Preset, Result, Running, Saved, SavedRef, View, ViewMut};
+
+use crate::{Tensor, run};
+
+/// A layer's options. The default is PyTorch's, and any [`Preset`] converts into one.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub struct Config {
+    /// What is added to the variance.
+    pub epsilon: f64,
+    /// How fast the running statistics move.
+    pub momentum: Momentum,
+    /// Which variance they keep.
+    pub estimator: Estimator,
+    /// The function that the layer ends with.
+    pub activation: Activation,
+    /// Whether it has a scale.
+    pub has_scale: bool,
+    /// Whether it has a shift.
+    pub has_shift: bool,
+    /// Whether it has running statistics. Without them, inference uses the batch's.
+    pub has_running: bool,
+}
+
+impl From<Preset> for Config {
+    fn from(preset: Preset) -> Self {
+        Self {
+            epsilon: preset.epsilon,
+            momentum: preset.momentum,
+            estimator: preset.estimator,
+            activation: Activation::Identity,
+            has_scale: preset.has_scale,
+            has_shift: true,
+            has_running: true,
+        }
+    }
+}
+
+impl Default for Config {
+    fn default() -> Self {
+        Preset::default().into()
+    }
+}
+
+/// What a layer has learnt about its input.
+#[derive(Clone, Debug, PartialEq)]
+pub struct RunningStatistics<P> {
+    /// The running mean of each channel.
+    pub mean: Vec<P>,
+    /// The running variance of each channel.
+    pub variance: Vec<P>,
+    /// How many batches have gone into them.
+    pub batches: u64,
+}
+
+/// A batch-norm layer in host memory. `P` is `f32` for f32, f16 and bf16 data, and `f64` for f64.
+///
+/// [`train`](Self::train), [`backward`](Self::backward) and [`infer`](Self::infer) take slices and
+/// return tensors. For your own output buffers, a residual, a layout for each tensor or another
+/// [`Context`](crate::Context), the `_op` methods give an [`Op`] that holds the layer's part.
+///
+/// ```
+/// use batchnorm::{Activation, BatchNorm, Config, Layout, Preset};
+///
+/// let config = Config { activation: Activation::Relu, ..Preset::ONNX.into() };
+/// let mut layer = BatchNorm::with_config(1, config);
+/// let (x, layout) = ([1f32, 2., 3., 4.], Layout::channels_first(&[4, 1])?);
+///
+/// let trained = layer.train(&x, &layout)?;
+/// let gradients = layer.backward(&x, &[1.; 4], &trained)?;
+/// assert_eq!(gradients.dshift, Some(vec![2.]));
+/// assert_eq!(layer.running.as_ref().unwrap().variance, [1.025]);
+/// assert!(layer.infer(&x, &layout)?[0] > 0.);
+/// # Ok::<(), batchnorm::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct BatchNorm<P = f32> {
+    /// The learnt factor of each channel.
+    pub scale: Option<Vec<P>>,
+    /// The learnt offset of each channel.
+    pub shift: Option<Vec<P>>,
+    /// The statistics that inference uses.
+    pub running: Option<RunningStatistics<P>>,
+    /// What is added to the variance.
+    pub epsilon: f64,
+    /// How fast the running statistics move.
+    pub momentum: Momentum,
+    /// Which variance they keep.
+    pub estimator: Estimator,
+    /// The function that the layer ends with.
+    pub activation: Activation,
+}
+
+/// The result of [`BatchNorm::train`], which [`BatchNorm::backward`] takes.
+#[derive(Clone, Debug)]
+pub struct Trained<T> {
+    /// The output: in the layout of `x` if that is dense, or else row-major.
+    pub y: Tensor<T>,
+    /// The batch's statistics.
+    pub saved: Saved,
+    x_layout: Layout,
+}
+
+/// The result of [`BatchNorm::backward`].
+#[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
+pub struct Gradients<T: Element> {
+    /// The gradient of the input, in the layout of the output.
+    pub dx: Tensor<T>,
+    /// The gradient of the scale, if the layer has one.
+    pub dscale: Option<Vec<T::Param>>,
+    /// The gradient of the shift, if the layer has one.
+    pub dshift: Option<Vec<T::Param>>,
+}
+
+impl<P: Param> BatchNorm<P> {
+    /// A layer as PyTorch makes it: scale 1, shift 0, running mean 0 and running variance 1.
+    pub fn new(channels: usize) -> Self {
+        Self::with_config(channels, Config::default())
+    }
+
+    /// A layer with these options, or those of a [`Preset`].
+    pub fn with_config(channels: usize, config: impl Into<Config>) -> Self {
+        let config = config.into();
+        let filled = |value| vec![P::from_f64(value); channels];
+        let running = || RunningStatistics { mean: filled(0.0), variance: filled(1.0), batches: 0 };
+        Self {
+            scale: config.has_scale.then(|| filled(1.0)),
+            shift: config.has_shift.then(|| filled(0.0)),
+            running: config.has_running.then(running),
+            epsilon: config.epsilon,
+            momentum: config.momentum,
+            estimator: config.estimator,
+            activation: config.activation,
+        }
+    }
+
+    /// Normalises `x` by its own statistics, and updates the running ones.
+    pub fn train<T: Element<Param = P>>(&mut self, x: &[T], layout: &Layout) -> Result<Trained<T>> {
+        let x = View::new(x, layout)?;
+        let (mut y, mut saved) = (Tensor::zeros_like(layout)?, Saved::new());
+        run(self.train_op(x, y.view_mut()).save(&mut saved))?;
+        Ok(Trained { y, saved, x_layout: *layout })
+    }
+
+    /// The gradients of [`Self::train`], from its `x`, its result, and `dy` in the layout of its `y`.
+    pub fn backward<T: Element<Param = P>>(
+        &self,
+        x: &[T],
+        dy: &[T],
+        trained: &Trained<T>,
+    ) -> Result<Gradients<T>> {
+        let Trained { y, saved, x_layout } = trained;
+        let mut dx = Tensor::zeros_like(y.layout())?;
+        let (mut dscale, mut dshift) = (self.scale.clone(), self.shift.clone());
+        let op = self.backward_op(View::new(x, x_layout)?, View::new(dy, y.layout())?, saved);
+        let op = op.output(y.view()).dx(dx.view_mut());
+        run(op.with(dscale.as_mut(), Op::dscale).with(dshift.as_mut(), Op::dshift))?;
+        Ok(Gradients { dx, dscale, dshift })
+    }
+
+    /// Normalises `x` by the running statistics.
+    pub fn infer<T: Element<Param = P>>(&self, x: &[T], layout: &Layout) -> Result<Tensor<T>> {
+        let x = View::new(x, layout)?;
+        let mut y = Tensor::zeros_like(layout)?;
+        run(self.infer_op(x, y.view_mut()))?;
+        Ok(y)
+    }
+
+    /// [`Op::forward`] with the layer's parameters, options and running update.
+    pub fn train_op<'a>(&'a mut self, x: View<'a>, y: ViewMut<'a>) -> Op<'a> {
+        let running = self.running.as_mut().map(|running| {
+            Running::new(&mut running.mean, &mut running.variance)
+                .batches(&mut running.batches)
+                .momentum(self.momentum)
+                .estimator(self.estimator)
+        });
+        let op = Op::forward(x, y).epsilon(self.epsilon).activation(self.activation);
+        with_affine(op, &self.scale, &self.shift).with(running, Op::update)
+    }
+
+    /// [`Op::backward`] with the layer's parameters and options.
+    pub fn backward_op<'a>(
+        &'a self,
+        x: View<'a>,
+        dy: impl Into<Dy<'a>>,
+        saved: impl Into<SavedRef<'a>>,
+    ) -> Op<'a> {
+        self.complete(Op::backward(x, dy, saved))
+    }
+
+    /// [`Op::inference`] with the layer's parameters, options and running statistics.
+    pub fn infer_op<'a>(&'a self, x: View<'a>, y: ViewMut<'a>) -> Op<'a> {
+        self.complete(match &self.running {
+            Some(running) => Op::inference(x, y, &running.mean, &running.variance),
+            None => Op::forward(x, y),
+        })
+    }
+
+    /// [`Op::inference_in_place`] with the same. The layer must have running statistics.
+    pub fn infer_in_place_op<'a>(&'a self, x: ViewMut<'a>) -> Result<Op<'a>> {
+        let running = self.required_running()?;
+        Ok(self.complete(Op::inference_in_place(x, &running.mean, &running.variance)))
+    }
+
+    /// [`Op::frozen_backward`] with the same. The layer must have running statistics.
+    pub fn frozen_backward_op<'a>(&'a self, x: View<'a>, dy: impl Into<Dy<'a>>) -> Result<Op<'a>> {
+        let running = self.required_running()?;
+        Ok(self.complete(Op::frozen_backward(x, dy, &running.mean, &running.variance)))
+    }
+
+    fn complete<'a>(&'a self, op: Op<'a>) -> Op<'a> {
+        with_affine(op.epsilon(self.epsilon).activation(self.activation), &self.scale, &self.shift)
+    }
+
+    fn required_running(&self) -> Result<&RunningStatistics<P>, Invalid> {
+        let why = "the layer keeps no running statistics";
+        self.running.as_ref().ok_or(Invalid::Missing { arg: Arg::RunningMean, why })
+    }
+}
+
+/// Takes the fields one by one, so that the running statistics can be borrowed beside them.
+fn with_affine<'a, P: Param>(
+    op: Op<'a>,
+    scale: &'a Option<Vec<P>>,
+    shift: &'a Option<Vec<P>>,
+) -> Op<'a> {
+    op.with(scale.as_ref(), Op::scale).with(shift.as_ref(), Op::shift)
+}

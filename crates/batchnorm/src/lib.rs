@@ -1,0 +1,75 @@
+#![doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+
+mod context;
+mod layer;
+mod registry;
+mod scratch;
+mod tensor;
+
+pub use batchnorm_core::{
+    Access, Activation, Arg, Backend, Buffer, BufferMut, Cache, CacheStats, DType, Device, Dy,
+    Element, Error, Estimator, Format, Grad, GradSums, Invalid, Layout, MAX_RANK, Moments,
+    Momentum, Op, Param, Pass, Plan, Preset, Problem, Reason, Refusal, Result, Running, Saved,
+    SavedArray, SavedMut, SavedRef, Scalar, Stored, Stream, Tag, View, ViewMut, bf16, f16,
+};
+pub use batchnorm_cpu::{Executor, Isa, Native, Rayon, Serial};
+pub use context::{BackendInfo, Context, ContextBuilder, Explanation};
+pub use layer::{BatchNorm, Config, Gradients, RunningStatistics, Trained};
+pub use tensor::Tensor;
+
+/// Runs a call on the [global context](Context::global).
+///
+/// ```
+/// use batchnorm::{Activation, Layout, Op, Saved, View, ViewMut};
+///
+/// let layout = Layout::channels_first(&[4, 1])?;
+/// let (x, mut y, mut saved) = ([1f32, 1., 3., 3.], [0f32; 4], Saved::new());
+/// let x = View::new(&x, &layout)?;
+/// let forward = Op::forward(x, ViewMut::new(&mut y, &layout)?).save(&mut saved);
+/// batchnorm::run(forward.epsilon(0.0).activation(Activation::Relu))?;
+/// assert_eq!(y, [0., 0., 1., 1.]);
+///
+/// let (dy, mut dshift) = ([1f32; 4], [0f32]);
+/// let backward = Op::backward(x, View::new(&dy, &layout)?, &saved);
+/// batchnorm::run(backward.output(View::new(&y, &layout)?).dshift(&mut dshift))?;
+/// assert_eq!(dshift, [2.]);
+/// # Ok::<(), batchnorm::Error>(())
+/// ```
+#[inline]
+pub fn run(op: Op) -> Result<()> {
+    Context::global()?.run(op)
+}
+
+/// Plans a call on the [global context](Context::global), to run it with scratch of your own.
+///
+/// ```
+/// use batchnorm::{Layout, Op, ViewMut};
+///
+/// let layout = Layout::channels_first(&[2, 1])?;
+/// let (mut x, mean, variance) = ([1f32, 5.], [3f32], [4f32]);
+/// let op = Op::inference_in_place(ViewMut::new(&mut x, &layout)?, &mean, &variance).epsilon(0.0);
+/// let plan = batchnorm::plan(&op)?;
+/// let mut scratch = vec![0u8; plan.scratch_bytes()];
+/// plan.run(op, &mut scratch)?;
+/// assert_eq!(x, [-1., 1.]);
+/// # Ok::<(), batchnorm::Error>(())
+/// ```
+pub fn plan(op: &Op) -> Result<Plan> {
+    Context::global()?.plan(op)
+}
+
+/// Says which backend of the [global context](Context::global) would run a call, and why the others
+/// would not.
+///
+/// ```
+/// use batchnorm::{Layout, Op, View, ViewMut};
+///
+/// let layout = Layout::channels_last(&[2, 8, 4, 4])?;
+/// let (x, mut y) = ([0f64; 256], [0f64; 256]);
+/// let op = Op::forward(View::new(&x, &layout)?, ViewMut::new(&mut y, &layout)?);
+/// assert_eq!(batchnorm::explain(&op)?.accepted[0].backend(), "native");
+/// # Ok::<(), batchnorm::Error>(())
+/// ```
+pub fn explain(op: &Op) -> Result<Explanation> {
+    Context::global()?.explain(op)
+}
