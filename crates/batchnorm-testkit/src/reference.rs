@@ -1,0 +1,274 @@
+//! Every pass on one channel, in pivoted and compensated f64.
+
+use batchnorm_core::{Access, Activation, Arg, DType, Estimator, Pass, Problem};
+
+use crate::contract::Expected;
+
+/// What a running update needs that is not part of the problem.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Blend {
+    pub(crate) weight_of_new: f64,
+    pub(crate) estimator: Estimator,
+}
+
+/// One channel of a call.
+pub(crate) struct Channel<'a> {
+    pub(crate) problem: &'a Problem,
+    /// Without it, the running update is left out.
+    pub(crate) blend: Option<Blend>,
+    /// The channel's values in an argument, before the call.
+    pub(crate) read: &'a dyn Fn(Arg) -> Vec<f64>,
+}
+
+type Outputs = Vec<(Arg, Vec<Expected>)>;
+
+impl Channel<'_> {
+    /// What the call leaves in each of its outputs. Backward measures `x` itself, so an error in the
+    /// saved statistics is not taken over.
+    pub(crate) fn outputs(&self) -> Outputs {
+        let (pass, x) = (self.problem.pass(), (self.read)(Arg::X));
+        let statistics = match pass {
+            Pass::Inference | Pass::FrozenBackward => Statistics {
+                mean: (self.read)(Arg::Mean)[0],
+                variance: (self.read)(Arg::Variance)[0],
+                ..Statistics::default()
+            },
+            Pass::Forward | Pass::Backward | Pass::Moments => Statistics::of(&x),
+            Pass::Apply | Pass::GradSums | Pass::GradApply => {
+                let record = (self.read)(Arg::Moments);
+                let [count, mean, remainder, variance] = record[..] else { unreachable!() };
+                Statistics { count, mean, remainder, variance }
+            }
+        };
+        let mut outputs = match pass {
+            Pass::Moments => {
+                let count = Expected::exactly(statistics.count);
+                vec![(Arg::Moments, [&[count], &statistics.expected()[..]].concat())]
+            }
+            _ if pass.is_backward() => self.backward(&x, &statistics),
+            _ => self.forward(&x, &statistics),
+        };
+        outputs.retain(|&(arg, _)| self.problem.has(arg));
+        for (arg, values) in &mut outputs {
+            if self.problem.access(*arg) == Some(Access::Accumulate) {
+                for (value, old) in values.iter_mut().zip((self.read)(*arg)) {
+                    *value = *value + Expected::term(old);
+                }
+            }
+        }
+        outputs
+    }
+
+    fn forward(&self, x: &[f64], statistics: &Statistics) -> Outputs {
+        let mut y = self.before_activation(x, statistics);
+        for z in &mut y {
+            // A ReLU of an infinity has an exact, finite value.
+            let size = if z.size.is_finite() { z.size } else { 1.0 };
+            *z = Expected { value: activate(self.problem.activation(), z.value), size };
+        }
+        let inverse = match x.is_empty() {
+            true => Expected::ANY,
+            false => Expected::term(statistics.inverse_deviation(self.problem.epsilon())),
+        };
+        let saved = [&statistics.expected()[..], &[inverse]].concat();
+        let mut outputs = vec![(Arg::Y, y), (Arg::Saved, saved)];
+        if let Some(blend) = self.blend {
+            let given = self.problem.pass() == Pass::Inference;
+            outputs
+                .extend(self.update(&if given { Statistics::of(x) } else { *statistics }, blend));
+        }
+        outputs
+    }
+
+    /// `scale × x̂ + shift + residual`, with the size that the contract gives `y`.
+    fn before_activation(&self, x: &[f64], statistics: &Statistics) -> Vec<Expected> {
+        let inverse = statistics.inverse_deviation(self.problem.epsilon());
+        let scale = self.parameter(Arg::Scale).unwrap_or(1.0);
+        let shift = self.parameter(Arg::Shift).unwrap_or(0.0);
+        let shift = Expected { value: shift, size: 1.0 + shift.abs() };
+        let scaled = |&x: &f64| Expected::term(statistics.centre(x) * inverse * scale) + shift;
+        let mut z: Vec<_> = x.iter().map(scaled).collect();
+        if self.problem.has(Arg::Residual) {
+            for (z, residual) in z.iter_mut().zip((self.read)(Arg::Residual)) {
+                *z = *z + Expected::term(residual);
+            }
+        }
+        z
+    }
+
+    fn update(&self, batch: &Statistics, blend: Blend) -> Outputs {
+        let [mean, _, mut variance] = batch.expected();
+        if blend.estimator == Estimator::Unbiased {
+            variance = variance * (batch.count / (batch.count - 1.0));
+        }
+        let fits = |new: Expected| match self.problem.dtype() {
+            DType::F64 => new.value.is_finite(),
+            _ => (new.value as f32).is_finite(),
+        };
+        let usable = batch.count > 0.0 && fits(mean) && fits(variance);
+        let blended = |arg, new: Expected| {
+            let (old, weight) = ((self.read)(arg)[0], blend.weight_of_new);
+            let mixed = Expected::term(old) * (1.0 - weight) + new * weight;
+            vec![if usable { mixed } else { Expected::exactly(old) }]
+        };
+        vec![
+            (Arg::UpdatedMean, blended(Arg::RunningMean, mean)),
+            (Arg::UpdatedVariance, blended(Arg::RunningVariance, variance)),
+        ]
+    }
+
+    fn backward(&self, x: &[f64], statistics: &Statistics) -> Outputs {
+        let inverse = statistics.inverse_deviation(self.problem.epsilon());
+        let factor = self.parameter(Arg::Scale).unwrap_or(1.0) * inverse;
+        // A measured mean is made of terms as large as the deviation. A given one is exact.
+        let spread = if statistics.count > 0.0 { statistics.variance.sqrt() } else { 0.0 };
+        let normalised = |x: f64| {
+            let value = statistics.centre(x);
+            Expected { value, size: value.abs() + spread } * inverse
+        };
+        let g = self.gated(x, statistics);
+        let [count, dshift, dscale] = match self.problem.pass() {
+            Pass::GradApply => {
+                let sums = (self.read)(Arg::GradSums);
+                std::array::from_fn(|field| Expected::term(sums[field]))
+            }
+            _ => [
+                Expected::exactly(x.len() as f64),
+                sum(g.iter().copied()),
+                sum(g.iter().zip(x).map(|(&g, &x)| g * normalised(x))),
+            ],
+        };
+        let [centre, slope] = [dshift, dscale].map(|sum| sum * count.value.recip());
+        let dx = |(&g, &x): (&Expected, &f64)| match self.problem.pass() {
+            Pass::FrozenBackward => g * factor,
+            _ => (g - centre - normalised(x) * slope) * factor,
+        };
+        vec![
+            (Arg::Dx, g.iter().zip(x).map(dx).collect()),
+            (Arg::DResidual, g),
+            (Arg::DScale, vec![dscale]),
+            (Arg::DShift, vec![dshift]),
+            (Arg::GradSums, vec![count, dshift, dscale]),
+        ]
+        .into_iter()
+        .filter(|&(arg, _)| self.problem.access(arg) != Some(Access::Read))
+        .collect()
+    }
+
+    /// `dy` times the activation's derivative.
+    fn gated(&self, x: &[f64], statistics: &Statistics) -> Vec<Expected> {
+        let dy = (self.read)(Arg::Dy).into_iter();
+        let (top, slope) = match self.problem.activation() {
+            Activation::Identity => return dy.map(Expected::term).collect(),
+            Activation::Silu => {
+                let z = self.before_activation(x, statistics);
+                return dy.zip(z).map(|(dy, z)| silu_derivative(z) * dy).collect();
+            }
+            Activation::Relu => (f64::NAN, 0.0),
+            Activation::Relu6 => (6.0, 0.0),
+            Activation::LeakyRelu { slope } => (f64::NAN, slope),
+        };
+        let gate = |(dy, y): (f64, f64)| {
+            let g = dy * if (y <= 0.0) | (y >= top) { slope } else { 1.0 };
+            // PyTorch's own kernels differ on the side that a NaN is on, and a closed gate may
+            // select or multiply.
+            let closed_on_nan = g.is_nan() && slope == 0.0 && (y <= 0.0 || y >= top);
+            if y.is_nan() || closed_on_nan { Expected::ANY } else { Expected::term(g) }
+        };
+        dy.zip((self.read)(Arg::Y)).map(gate).collect()
+    }
+
+    fn parameter(&self, arg: Arg) -> Option<f64> {
+        self.problem.has(arg).then(|| (self.read)(arg)[0])
+    }
+}
+
+/// Makes the expected remainder of the mean fit the mean that was `stored` beside it.
+pub(crate) fn settle_remainder(arg: Arg, expected: &mut [Expected], stored: &[f64]) {
+    let mean = match arg {
+        Arg::Saved => 0,
+        Arg::Moments => 1,
+        _ => return,
+    };
+    if expected[mean].value.is_finite() && expected[mean].size.is_finite() {
+        expected[mean + 1].value += expected[mean].value - stored[mean];
+    } else {
+        expected[mean + 1] = Expected::ANY;
+    }
+}
+
+/// A channel's statistics. Given ones have a count of 0.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Statistics {
+    count: f64,
+    pub(crate) mean: f64,
+    remainder: f64,
+    pub(crate) variance: f64,
+}
+
+impl Statistics {
+    pub(crate) fn of(x: &[f64]) -> Self {
+        let Some(&pivot) = x.first() else { return Self::default() };
+        let count = x.len() as f64;
+        let mean = pivot + compensated(x.iter().map(|x| x - pivot)) / count;
+        let remainder = compensated(x.iter().map(|x| x - mean)) / count;
+        let centred = Self { count, mean, remainder, variance: 0.0 };
+        let squares = compensated(x.iter().map(|&x| centred.centre(x)).map(|d| d * d));
+        Self { variance: squares / count, ..centred }
+    }
+
+    fn centre(&self, x: f64) -> f64 {
+        (x - self.mean) - self.remainder
+    }
+
+    fn inverse_deviation(&self, epsilon: f64) -> f64 {
+        let total = self.variance + epsilon;
+        if total == 0.0 { 0.0 } else { total.sqrt().recip() }
+    }
+
+    /// The mean, its remainder and the variance.
+    fn expected(&self) -> [Expected; 3] {
+        if self.count == 0.0 {
+            return [Expected::ANY; 3];
+        }
+        let deviation = self.variance.sqrt();
+        [
+            Expected { value: self.mean, size: self.mean.abs() + deviation },
+            Expected { value: self.remainder, size: deviation },
+            Expected::term(self.variance),
+        ]
+    }
+}
+
+fn activate(activation: Activation, z: f64) -> f64 {
+    match activation {
+        Activation::Identity => z,
+        Activation::Relu => z.clamp(0.0, f64::INFINITY),
+        Activation::Relu6 => z.clamp(0.0, 6.0),
+        Activation::LeakyRelu { slope } => z * if z > 0.0 { 1.0 } else { slope },
+        Activation::Silu => z / (1.0 + (-z).exp()),
+    }
+}
+
+fn silu_derivative(z: Expected) -> Expected {
+    let sigmoid = 1.0 / (1.0 + (-z.value).exp());
+    // An error in `z` comes through the second derivative: at most a half, and nothing far out.
+    let from_z = if z.value.abs() < 40.0 { 0.5 * z.size } else { 0.0 };
+    Expected { value: sigmoid * (1.0 + z.value * (1.0 - sigmoid)), size: 1.0 + from_z }
+}
+
+fn sum(terms: impl Iterator<Item = Expected>) -> Expected {
+    let mut size = 0.0;
+    let value = compensated(terms.inspect(|term| size += term.size).map(|term| term.value));
+    Expected { value, size }
+}
+
+/// A sum that keeps what each addition rounds away.
+fn compensated(terms: impl Iterator<Item = f64>) -> f64 {
+    let (sum, lost) = terms.fold((0.0, 0.0), |(sum, lost): (f64, f64), term| {
+        let next = sum + term;
+        let taken = next - sum;
+        (next, lost + ((sum - (next - taken)) + (term - taken)))
+    });
+    sum + lost
+}
