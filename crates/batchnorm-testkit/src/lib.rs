@@ -13,6 +13,7 @@
 
 mod array;
 mod audit;
+mod beyond;
 mod case;
 mod contract;
 mod data;

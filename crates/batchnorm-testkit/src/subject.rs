@@ -9,7 +9,7 @@ use rand::{RngExt, SeedableRng};
 use crate::case::{Arrangement, Case, Handover, Mode};
 use crate::data::Rng;
 use crate::trial::Trial;
-use crate::{Group, HostMemory, Memory, Report, Tolerance, groups};
+use crate::{Group, HostMemory, Memory, Report, Tolerance, beyond, groups};
 
 /// A kind of input on which a backend may [declare](Subject::deviates) that it misses its tolerance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -53,7 +53,7 @@ pub struct Subject<'a> {
     pub(crate) tolerance: Tolerance,
     pub(crate) deviations: Vec<Hazard>,
     refusals: Vec<(&'static str, Predicate<'a>)>,
-    max_elements: usize,
+    pub(crate) max_elements: usize,
     one_case_in: u32,
 }
 
@@ -141,6 +141,11 @@ impl<'a> Subject<'a> {
                     Group::FiniteDifferences => trial.compare_differences(),
                     _ => trial.run(),
                 }
+            }
+            if group == Group::Huge
+                && let Err(error) = beyond::run(self, &mut report)
+            {
+                report.failures.push(format!("past 2^31 elements: {error}"));
             }
         }
         if !report.failures.is_empty() {

@@ -3,13 +3,15 @@
 use batchnorm_core::{Activation, Arg, DType, Format};
 use itertools::iproduct;
 
-use crate::case::Arrangement::{Broadcast, RowMajor, Scattered, Slice};
+use super::random::pick;
+use crate::case::Arrangement::{Broadcast, Dense, RowMajor, Scattered, Slice};
 use crate::case::{BLOCKED_8, BLOCKED_16, Case, DENSE, FIRST, LAST, Mode};
+use crate::data::Rng;
 
 const FORMATS: [Format; 4] =
     [Format::ChannelsFirst, Format::ChannelsLast, Format::Blocked(8), Format::Blocked(16)];
 
-pub(super) fn cases() -> Vec<Case> {
+pub(super) fn cases(rng: &mut Rng) -> Vec<Case> {
     let mut cases = Vec::new();
     let shapes: [&[usize]; 5] =
         [&[7, 19], &[3, 5, 11], &[2, 9, 3, 5], &[2, 3, 4, 2, 5], &[2, 1, 3, 1, 2, 2, 1, 3]];
@@ -38,16 +40,15 @@ pub(super) fn cases() -> Vec<Case> {
         cases.push(Case::new("gradient's layout", &[2, 3, 2, 2]).arranged(x).tensor(Arg::Dy, dy));
     }
 
-    // The types take turns, because the address arithmetic that is tested here is common to them.
-    let mut dtypes = DType::ALL.into_iter().cycle();
+    // Each case has one type, because the address arithmetic that is tested here is common to them.
     let mut fused = |name, dims: &[usize], mode| {
         let case = Case::new(name, dims).residual().activation(Activation::Relu).mode(mode);
-        case.dtype(dtypes.nth(usize::from(mode == Mode::Given) * 2).expect("a cycle has no end"))
+        case.dtype(pick(rng, &DType::ALL))
     };
     let shapes: [&[usize]; 2] = [&[3, 19, 2, 5], &[2, 3, 2, 150]];
     for (dims, of, axis, step, mode) in iproduct!(shapes, FORMATS, 0..4, [1, 2], Mode::EACH) {
         let slice = Slice { of, axis, step };
-        let dense = fused("slice", dims, mode).arranged(crate::case::Arrangement::Dense(of));
+        let dense = fused("slice", dims, mode).arranged(Dense(of));
         let sliced =
             |args: [Arg; 3]| args.iter().fold(dense.clone(), |case, &arg| case.tensor(arg, slice));
         cases.push(match mode {

@@ -39,7 +39,7 @@ pub enum Group {
     FiniteDifferences,
     /// Inputs that are offset, spiked, huge, tiny or not finite.
     Hard,
-    /// Tensors that take gigabytes to check.
+    /// Very long sums, and a tensor of more than 2³¹ elements. It needs 9 GB.
     Huge,
 }
 
@@ -62,7 +62,7 @@ impl Group {
     pub(crate) fn cases(self, rng: &mut Rng) -> Vec<Case> {
         match self {
             Self::KnownAnswers => known::answers(),
-            Self::Layouts => layouts::cases(),
+            Self::Layouts => layouts::cases(rng),
             Self::Epilogues => options::epilogues(),
             Self::Gradients => options::gradients(),
             Self::Updates => options::updates(),
