@@ -1,0 +1,24 @@
+//! The project's own commands. Each has a module, with its arguments and a `run`.
+
+mod paths;
+mod python;
+mod test;
+
+use clap::Parser;
+use xshell::Shell;
+
+/// Tests and measures the workspace, fetching what that needs.
+#[derive(Parser)]
+#[command(bin_name = "cargo xtask")]
+enum Command {
+    Test(test::Test),
+}
+
+fn main() -> anyhow::Result<()> {
+    let command = Command::parse();
+    let sh = Shell::new()?;
+    sh.change_dir(paths::workspace()?);
+    match command {
+        Command::Test(test) => test.run(&sh),
+    }
+}

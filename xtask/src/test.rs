@@ -1,0 +1,45 @@
+//! `cargo xtask test`.
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::python;
+
+/// The features that the lints, the docs and the tests all build with, as `package/feature`.
+/// Compiling is most of a run's time, and every further set of features compiles again.
+const FEATURES: &[&str] = &[];
+
+/// Checks formatting, lints, types and docs, and runs the tests.
+#[derive(clap::Args)]
+pub(crate) struct Test {
+    /// Also run the checks that take many minutes.
+    #[arg(long)]
+    full: bool,
+}
+
+impl Test {
+    pub(crate) fn run(&self, sh: &Shell) -> Result<()> {
+        // The quickest checks come first, so that a slip shows within seconds.
+        cmd!(sh, "cargo fmt --all --check").run()?;
+        lint_python(sh)?;
+
+        let all = &["--locked", "--workspace", "--features", &FEATURES.join(",")];
+        cmd!(sh, "cargo clippy {all...} --all-targets -- -D warnings").run()?;
+        cmd!(sh, "cargo doc {all...} --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()?;
+        // Apart from the other tests, because `ignore` on a doctest means that it cannot run.
+        cmd!(sh, "cargo test {all...} --doc").run()?;
+        let ignored = self.full.then_some("--include-ignored");
+        cmd!(sh, "cargo test {all...} --tests --no-fail-fast -- {ignored...}").run()?;
+        Ok(())
+    }
+}
+
+fn lint_python(sh: &Shell) -> Result<()> {
+    let python = python::with(sh, &["lint"])?;
+    cmd!(sh, "{python} -m ruff format --check").run()?;
+    cmd!(sh, "{python} -m ruff check").run()?;
+    if !cmd!(sh, "git ls-files *.py").read()?.is_empty() {
+        cmd!(sh, "{python} -m mypy").run()?;
+    }
+    Ok(())
+}
