@@ -1,5 +1,6 @@
 //! The project's own commands. Each has a module, with its arguments and a `run`.
 
+mod bench;
 mod paths;
 mod python;
 mod test;
@@ -12,6 +13,7 @@ use xshell::Shell;
 #[command(bin_name = "cargo xtask")]
 enum Command {
     Test(test::Test),
+    Bench(bench::Bench),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -20,5 +22,6 @@ fn main() -> anyhow::Result<()> {
     sh.change_dir(paths::workspace()?);
     match command {
         Command::Test(test) => test.run(&sh),
+        Command::Bench(bench) => bench.run(&sh),
     }
 }

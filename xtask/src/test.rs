@@ -38,8 +38,6 @@ fn lint_python(sh: &Shell) -> Result<()> {
     let python = python::with(sh, &["lint"])?;
     cmd!(sh, "{python} -m ruff format --check").run()?;
     cmd!(sh, "{python} -m ruff check").run()?;
-    if !cmd!(sh, "git ls-files *.py").read()?.is_empty() {
-        cmd!(sh, "{python} -m mypy").run()?;
-    }
+    cmd!(sh, "{python} -m mypy").run()?;
     Ok(())
 }

@@ -1,0 +1,212 @@
+"""PyTorch as a contender of the benchmark. `src/worker.rs` describes the protocol."""
+
+import json
+import mmap
+import resource
+import sys
+import time
+from collections.abc import Callable
+from typing import Any
+
+import torch
+
+Json = dict[str, Any]
+Call = Callable[[], None]
+
+DTYPES = {"f32": torch.float32, "f64": torch.float64, "f16": torch.float16, "bf16": torch.bfloat16}
+TENSORS = {"x", "residual", "y", "dy", "dx", "dresidual"}
+EPSILON = 1e-5
+MOMENTUM = 0.1
+ALL_GRADIENTS = [True, True, True]
+
+# glibc cannot fit an aligned block into the hole that one of the same size has left, so the heap
+# grows for the first few calls on a new size, and they take many times as long. A batch with more
+# page faults than this is run again, though only so often in a turn.
+STRAY_FAULTS = 32
+RETRIES = 16
+
+batch_norm_backward = torch.ops.aten.native_batch_norm_backward.default
+relu_backward = torch.ops.aten.threshold_backward.grad_input
+
+
+def arrange(flat: torch.Tensor, row: Json) -> torch.Tensor:
+    """Views a buffer in the row's shape and layout, in the form that PyTorch runs fastest."""
+    batch, channels, *plane = row["shape"]
+    # With one channel or no plane, both layouts are the same memory.
+    if row["layout"] == "channels_first" or channels == 1 or not plane:
+        return flat.view(row["shape"])
+    # The channels-last kernels take only ranks 4 and 5.
+    if len(plane) not in (2, 3):
+        plane = [1, flat.numel() // (batch * channels)]
+    return flat.view(batch, *plane, channels).movedim(-1, 1)
+
+
+class Eager:
+    """A layer as `native_batch_norm` and its backward, with the add and the ReLU in place."""
+
+    def __init__(self, layer: Json, pools: dict[str, mmap.mmap]) -> None:
+        row = layer["row"]
+        self.relu = row["epilogue"] != "none"
+        data = DTYPES[row["dtype"]]
+        parameter = torch.promote_types(data, torch.float32)
+        self.buffers = {}
+        for name, place in layer["buffers"].items():
+            dtype = data if name in TENSORS else parameter
+            flat = torch.frombuffer(
+                pools[place["pool"]],
+                dtype=dtype,
+                offset=place["offset"],
+                count=place["bytes"] // dtype.itemsize,
+            )
+            self.buffers[name] = arrange(flat, row) if name in TENSORS else flat
+        self.saved = [torch.empty_like(self.buffers["scale"]) for _ in range(2)]
+        # The outputs that PyTorch allocates. Each layer keeps its own, as every contender does.
+        self.allocated: dict[str, torch.Tensor] = {}
+
+    @staticmethod
+    def accepts(row: Json) -> bool:
+        plain = "variation" not in row and row["layout"].startswith("channels_")
+        return plain and row["epilogue"] != "silu"
+
+    def call(self, name: str) -> Call:
+        """Binds a pass, so that timing it looks nothing up."""
+        training = name in ("forward", "backward")
+        prefix = "running_" if training else ""
+        statistics = self.buffers[prefix + "mean"], self.buffers[prefix + "variance"]
+        bind = self.backward if name.endswith("backward") else self.forward
+        return bind(*statistics, training=training)
+
+    def forward(self, mean: torch.Tensor, variance: torch.Tensor, *, training: bool) -> Call:
+        x, y, scale, shift = (self.buffers[name] for name in ("x", "y", "scale", "shift"))
+        residual, relu, out = self.buffers.get("residual"), self.relu, (y, *self.saved)
+
+        def call() -> None:
+            torch.native_batch_norm(
+                x, scale, shift, mean, variance, training, MOMENTUM, EPSILON, out=out
+            )
+            if residual is not None:
+                y.add_(residual)
+            if relu:
+                y.relu_()
+
+        return call
+
+    def backward(self, mean: torch.Tensor, variance: torch.Tensor, *, training: bool) -> Call:
+        x, y, dy, scale = (self.buffers[name] for name in ("x", "y", "dy", "scale"))
+        relu, allocated = self.relu, self.allocated
+        saved = self.saved if training else (None, None)
+        # The gated gradient is the residual's. Without one, the buffer of dx is free to hold it.
+        gated = self.buffers.get("dresidual", self.buffers["dx"]) if relu else dy
+
+        def call() -> None:
+            # Freed first, so that the same memory comes back.
+            allocated.clear()
+            if relu:
+                relu_backward(dy, y, 0, grad_input=gated)
+            allocated["dx"], allocated["dscale"], allocated["dshift"] = batch_norm_backward(
+                gated, x, scale, mean, variance, *saved, training, EPSILON, ALL_GRADIENTS
+            )
+
+        return call
+
+    def publish(self) -> None:
+        for name, tensor in self.allocated.items():
+            self.buffers[name].copy_(tensor)
+
+
+class Compiled(Eager):
+    """The same through `torch.compile`, which takes too long to do for more than a few rows."""
+
+    @staticmethod
+    def accepts(row: Json) -> bool:
+        return Eager.accepts(row) and (row["group"], row["epilogue"]) == ("resnet50", "none")
+
+    def forward(self, mean: torch.Tensor, variance: torch.Tensor, *, training: bool) -> Call:
+        inputs = *(self.buffers[name] for name in ("x", "scale", "shift")), mean, variance
+        # Unlike `native_batch_norm`, this form declares that it updates the running statistics.
+        operator = torch.ops.aten._native_batch_norm_legit.default
+        compiled = torch.compile(
+            lambda *inputs: operator(*inputs, training, MOMENTUM, EPSILON),
+            dynamic=False,
+            fullgraph=True,
+        )
+
+        def call() -> None:
+            self.allocated.pop("y", None)
+            self.allocated["y"], *self.saved = compiled(*inputs)
+
+        return call
+
+    def backward(self, mean: torch.Tensor, variance: torch.Tensor, *, training: bool) -> Call:
+        inputs = *(self.buffers[name] for name in ("dy", "x", "scale")), mean, variance
+        compiled = torch.compile(
+            lambda *inputs: batch_norm_backward(*inputs, training, EPSILON, ALL_GRADIENTS),
+            dynamic=False,
+            fullgraph=True,
+        )
+
+        def call() -> None:
+            self.allocated.pop("dx", None)
+            gradients = compiled(*inputs, *self.saved)
+            self.allocated.update(zip(("dx", "dscale", "dshift"), gradients, strict=True))
+
+        return call
+
+
+def prepare(job: Json, kind: type[Eager], pools: dict[str, mmap.mmap]) -> list[Call]:
+    """Runs a job once, and returns its timed calls: none if it cannot run."""
+    if not all(kind.accepts(layer["row"]) for layer in job["layers"]):
+        return []
+    if kind is Compiled:
+        torch.compiler.reset()
+    layers = [kind(layer, pools) for layer in job["layers"]]
+    calls = [layers[step["layer"]].call(step["pass"]) for step in job["setup"] + job["steps"]]
+    for call in calls:
+        call()
+    for layer in layers:
+        layer.publish()
+    return calls[len(job["setup"]) :]
+
+
+def page_faults() -> int:
+    return resource.getrusage(resource.RUSAGE_SELF).ru_minflt
+
+
+def sample(steps: list[Call], budget: Json) -> list[Json]:
+    """Times batches by the rules of `Budget::sample` in `src/timing.rs`."""
+    batches: list[Json] = []
+    calls, spent, retries = 1, 0.0, RETRIES
+    while spent < budget["seconds"] or (len(batches) < 2 and spent < budget["slow_call_seconds"]):
+        batch, faults = steps * calls, page_faults()
+        start = time.perf_counter()
+        for call in batch:
+            call()
+        seconds = time.perf_counter() - start
+        if retries and page_faults() - faults > STRAY_FAULTS:
+            retries -= 1
+            continue
+        batches.append({"calls": calls, "seconds": seconds})
+        spent += seconds
+        calls *= 2 if seconds < budget["batch_seconds"] else 1
+    return batches
+
+
+def main() -> None:
+    name, inputs, outputs = sys.argv[1:]
+    kind = {"torch": Eager, "torch_compile": Compiled}[name]
+    pools = {"inputs": mmap.mmap(int(inputs), 0), "outputs": mmap.mmap(int(outputs), 0)}
+    implementation = f"{torch.__version__} {torch.backends.cpu.get_cpu_capability()}"
+    steps: list[Call] = []
+    for line in sys.stdin:
+        request = json.loads(line)
+        if "prepare" in request:
+            steps.clear()
+            steps = prepare(request["prepare"], kind, pools)
+            print(json.dumps(implementation if steps else None), flush=True)
+        else:
+            print(json.dumps(sample(steps, request["time"])), flush=True)
+
+
+if __name__ == "__main__":
+    with torch.inference_mode():
+        main()

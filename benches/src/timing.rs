@@ -1,0 +1,92 @@
+//! Timing a call within a budget, and the averages of times and ratios.
+
+use std::time::{Duration, Instant};
+
+use anyhow::Result;
+use serde::{Deserialize, Serialize};
+use statrs::statistics::{Data, Median, Statistics};
+
+/// How long to go on calling. `python/torch_peer.py` follows the same rules.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Budget {
+    /// No batch starts after this many seconds, except a second one.
+    pub seconds: f64,
+    /// A first call that takes this long stands alone: warm caches would make no difference to it.
+    slow_call_seconds: f64,
+    /// Calls are batched until they take this long, so that reading the clock does not count.
+    batch_seconds: f64,
+}
+
+impl Budget {
+    /// A budget of about this much time.
+    pub fn new(time: Duration) -> Self {
+        Self { seconds: time.as_secs_f64(), slow_call_seconds: 0.05, batch_seconds: 1e-4 }
+    }
+
+    /// Calls `call` in timed batches until the budget is spent.
+    pub fn sample(self, mut call: impl FnMut() -> Result<()>) -> Result<Samples> {
+        let (mut batches, mut calls, mut spent) = (Vec::new(), 1, 0.0);
+        while spent < self.seconds || (batches.len() < 2 && spent < self.slow_call_seconds) {
+            let start = Instant::now();
+            (0..calls).try_for_each(|_| call())?;
+            let seconds = start.elapsed().as_secs_f64();
+            batches.push(Batch { calls, seconds });
+            spent += seconds;
+            calls *= if seconds < self.batch_seconds { 2 } else { 1 };
+        }
+        Ok(Samples(batches))
+    }
+}
+
+/// Calls that were timed together.
+#[derive(Clone, Copy, Debug, Serialize, Deserialize)]
+pub struct Batch {
+    /// How many.
+    pub calls: usize,
+    /// Their time together.
+    pub seconds: f64,
+}
+
+/// The batches of one turn, in order. There is at least one.
+#[derive(Clone, Debug, Serialize, Deserialize)]
+pub struct Samples(pub Vec<Batch>);
+
+impl Samples {
+    /// The median time of a call, in microseconds. The batches that start in the first third of the
+    /// turn only warm up caches and threads, though the last batch always counts.
+    pub fn warm_us(&self) -> f64 {
+        let mut warm_up = self.0.iter().map(|batch| batch.seconds).sum::<f64>() / 3.0;
+        let is_cold = |batch: &&Batch| {
+            warm_up -= batch.seconds;
+            warm_up + batch.seconds > 0.0
+        };
+        let cold = self.0.iter().take_while(is_cold).count().min(self.0.len() - 1);
+        median(self.0[cold..].iter().map(|batch| 1e6 * batch.seconds / batch.calls as f64))
+    }
+}
+
+pub(crate) fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+    Data::new(Vec::from_iter(values)).median()
+}
+
+/// `None` if there are no values.
+pub(crate) fn geometric_mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+    Some(values.geometric_mean()).filter(|mean| !mean.is_nan())
+}
+
+#[cfg(test)]
+mod tests {
+    use super::*;
+
+    #[test]
+    fn the_time_of_a_call_leaves_out_the_warm_up() {
+        let us = |batches: &[(usize, f64)]| {
+            let batch = |&(calls, us): &(usize, f64)| Batch { calls, seconds: us / 1e6 };
+            Samples(batches.iter().map(batch).collect()).warm_us().round()
+        };
+        assert_eq!(us(&[(1, 90.)]), 90.);
+        assert_eq!(us(&[(1, 10.), (1, 90.)]), 90.);
+        assert_eq!(us(&[(1, 90.), (1, 10.)]), 10.);
+        assert_eq!(us(&[(1, 20.), (1, 20.), (2, 20.), (4, 20.), (4, 28.)]), 7.);
+    }
+}

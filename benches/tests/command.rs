@@ -1,0 +1,110 @@
+//! The command on small problems, with its real worker processes. No test looks at a time's size.
+
+use std::fs;
+use std::path::Path;
+use std::process::Command;
+
+use serde_json::{Value, json};
+
+const SUITE: &str = "group\tshape\tepilogue\tcount\tgpu_n
+resnet50\t2,19,3,5\tadd_relu\t2\t2
+latency\t16,64\tnone\t1\t16
+";
+
+/// Runs the command in `folder`. Returns its report, or else its complaint.
+fn bench(folder: &Path, options: &str) -> Result<String, String> {
+    let mut command = Command::new(env!("CARGO_BIN_EXE_batchnorm-bench"));
+    command.current_dir(folder).args(["--turn", "0", "--rounds", "1"]).args(options.split(' '));
+    let output = command.output().unwrap();
+    let text = |bytes| String::from_utf8(bytes).unwrap();
+    if output.status.success() { Ok(text(output.stdout)) } else { Err(text(output.stderr)) }
+}
+
+fn rows(path: &Path) -> Vec<Value> {
+    serde_json::from_slice(&fs::read(path).unwrap()).unwrap()
+}
+
+#[test]
+fn a_suite_is_timed_saved_and_reported_again() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    fs::write(folder.join("suite.tsv"), SUITE).unwrap();
+    let report = bench(folder, "--suite suite.tsv -c ours,floor --json run.json").unwrap();
+    assert_eq!(report.matches("chain resnet50").count(), 6, "{report}");
+    assert!(report.contains("and its kernel"), "{report}");
+
+    let mut rows = rows(&folder.join("run.json"));
+    assert_eq!(rows.len(), 18 + 9);
+    let row = rows[14].as_object_mut().unwrap();
+    for time in ["ours_us", "floor_us"] {
+        assert!(row.remove(time).unwrap().as_f64().unwrap() > 0.0);
+    }
+    assert!(row.remove("implementations").unwrap()["ours"].as_str().unwrap().starts_with("native"));
+    let expected = json!({"group": "resnet50", "shape": [2, 19, 3, 5], "epilogue": "add_relu",
+        "count": 2, "layout": "channels_last", "dtype": "bf16", "pass": "backward", "peers_us": {}});
+    assert_eq!(rows[14], expected);
+
+    assert_eq!(bench(folder, "--load run.json --chart run.svg").unwrap(), report);
+    let chart = fs::read_to_string(folder.join("run.svg")).unwrap();
+    assert!(["resnet50", "latency", "ours", "floor"].iter().all(|label| chart.contains(label)));
+}
+
+#[test]
+fn targets_take_the_fastest_peer_of_the_rows_that_they_name() {
+    let row = |pass, epilogue, torch: f64, onednn: f64| {
+        json!({"group": "g", "shape": [32, 64, 56, 56], "epilogue": epilogue, "count": 1,
+            "layout": "channels_last", "dtype": "f32", "pass": pass, "ours_us": 10.0,
+            "floor_us": 9.0, "peers_us": {"torch": torch, "onednn": onednn}})
+    };
+    let run = json!([
+        row("forward", "relu", 30.0, 12.5),
+        row("backward", "add_relu", 120.0, 128.0),
+        row("inference", "none", 9.0, 40.0),
+    ]);
+    let folder = tempfile::tempdir().unwrap();
+    fs::write(folder.path().join("run.json"), format!("\u{feff}{run}\r\n")).unwrap();
+    let report = bench(folder.path(), "--load run.json").unwrap();
+    let words = report.split_whitespace().collect::<Vec<_>>().join(" ");
+    for line in [
+        "Training 2 3.87× ≥ 3× met",
+        "no residual 1 1.25× ≥ 1.5× MISSED",
+        "The ResNet-50 chain 0 - ≥ 2× not measured",
+        "floor's speed 1 90.0% ≥ 85% met",
+        "Worst row 3 0.90× ≥ 0.95× MISSED",
+        "--isa avx2 0 - ≥ 2.5× not measured",
+        "Training, against PyTorch 2 6.00× ≥ 2.5× met",
+        "Inference, against PyTorch, worst row 1 0.90× ≥ 1× MISSED",
+    ] {
+        assert!(words.contains(line), "no `{line}` in\n{report}");
+    }
+}
+
+#[test]
+fn the_sweep_and_every_variation_pass_their_checks() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    let report = bench(folder, "--sweep --problems 12 --max-bytes 64KB --json sweep.json").unwrap();
+    assert!(report.contains("0 of the 0 rows"), "{report}");
+    assert_eq!(rows(&folder.join("sweep.json")).len(), 24);
+
+    let report =
+        bench(folder, "--extras -c ours -f 4x256x14x14.*(last|blocked).*backward").unwrap();
+    for name in ["f64", "silu", "frozen", "blocked16", "in_place", "crop", "allocating"] {
+        assert!(report.contains(name), "no {name} in\n{report}");
+    }
+}
+
+#[test]
+fn what_cannot_run_is_named() {
+    let folder = tempfile::tempdir().unwrap();
+    for (options, cause) in [
+        ("--suite absent.tsv", "absent.tsv"),
+        ("-f nothing", "no row has a name that matches"),
+        ("-c tensorflow", "ours"),
+        ("-f 16x64 -c torch --python absent", "cannot start absent"),
+        ("-f 16x64 -c torch --python false", "the process of torch ended"),
+    ] {
+        let complaint = bench(folder.path(), options).unwrap_err();
+        assert!(complaint.contains(cause), "{options}: {complaint}");
+    }
+}
