@@ -69,6 +69,10 @@ args! {
     UpdatedVariance = "updated_variance",
     /// The number of batches so far: one `u64`.
     Batches = "batches",
+    /// A byte for each index of the non-channel axes, nonzero where the values are not padding.
+    Mask = "mask",
+    /// A `u64` for each sample of the batch: how much of the last non-channel axis is not padding.
+    Lengths = "lengths",
     /// Bytes that a forward kernel leaves for its own backward kernel.
     Attachment = "attachment",
     /// Bytes that a kernel works in.

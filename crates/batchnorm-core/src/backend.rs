@@ -19,6 +19,12 @@ pub trait Backend: Debug + Send + Sync {
         1
     }
 
+    /// Whether its kernels leave out [padding](Problem::padding). If not, such problems are refused
+    /// before it sees them.
+    fn takes_masks(&self) -> bool {
+        false
+    }
+
     /// Makes a kernel for `problem`, or refuses it with [`Reason::from_backend`].
     fn kernel(&self, problem: &Problem) -> Result<Box<dyn Kernel>>;
 }

@@ -13,9 +13,9 @@ use crate::{DType, Device, Error, GradSums, Moments, Result};
 pub enum Scalar {
     /// Tensor elements, parameters or statistics.
     Float(DType),
-    /// Scratch or an attachment.
+    /// Scratch, an attachment or a mask.
     U8,
-    /// A batch counter.
+    /// A batch counter or lengths.
     U64,
 }
 
@@ -197,6 +197,24 @@ macro_rules! from_slices {
 }
 
 from_slices!([] [T], [] Vec<T>, [const N: usize] [T; N]);
+
+impl<'a> From<&'a [bool]> for Buffer<'a> {
+    fn from(flags: &'a [bool]) -> Self {
+        bytemuck::cast_slice::<_, u8>(flags).into()
+    }
+}
+
+impl<'a> From<&'a Vec<bool>> for Buffer<'a> {
+    fn from(flags: &'a Vec<bool>) -> Self {
+        flags[..].into()
+    }
+}
+
+impl<'a, const N: usize> From<&'a [bool; N]> for Buffer<'a> {
+    fn from(flags: &'a [bool; N]) -> Self {
+        flags[..].into()
+    }
+}
 
 impl<'a> From<&'a mut u64> for BufferMut<'a> {
     fn from(counter: &'a mut u64) -> Self {

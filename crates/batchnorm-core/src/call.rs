@@ -1,6 +1,6 @@
 //! A validated call, as a kernel sees it.
 
-use crate::{Arg, Device, Estimator, Moments, Momentum, Param, Problem, Stream};
+use crate::{Arg, Device, Estimator, Moments, Momentum, Param, Problem, Stream, Validity};
 
 /// A [`Problem`] with its addresses. Each is on the problem's device, is aligned for its type, and
 /// is valid for all that the argument's [`Access`](crate::Access) and size imply.
@@ -42,6 +42,14 @@ impl Call<'_> {
         self.stream
     }
 
+    /// The mask or lengths of a host call, if it has either.
+    #[inline]
+    pub fn validity(&self) -> Option<Validity<'_>> {
+        self.problem.padding().filter(|_| self.problem.device() == Device::Host)?;
+        // SAFETY: the call's buffers are validated, on the host, and borrowed while it lives.
+        unsafe { Validity::read(self.problem.x(), |arg| self.address::<u8>(arg)) }
+    }
+
     /// The running update of a host call whose parameters are `P`, if it has one.
     #[inline]
     pub fn running_update<P: Param>(&self) -> Option<RunningUpdate<P>> {
@@ -65,7 +73,7 @@ impl Call<'_> {
         }
         let moments = self.address::<Moments>(Arg::Moments);
         let has_values = match moments.is_null() {
-            true => !self.problem.x().is_empty(),
+            true => !self.problem.x().is_empty() && self.validity().is_none_or(|it| it.count() > 0),
             // SAFETY: the call has a host record per channel.
             false => (0..self.problem.channels()).any(|c| unsafe { (*moments.add(c)).count } > 0.0),
         };

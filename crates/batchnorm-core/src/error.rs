@@ -72,6 +72,14 @@ pub enum Invalid {
     Unexpected { arg: Arg, pass: Pass },
     #[error("{arg} was given twice")]
     Repeated { arg: Arg },
+    #[error("give a mask or lengths, not both")]
+    MaskAndLengths,
+    #[error(
+        "lengths need a batch axis and a sequence axis besides the channels, got shape {dims:?}"
+    )]
+    NoSequenceAxis { dims: Vec<usize> },
+    #[error("lengths[{index}] must be at most the sequence axis's {limit}, got {actual}")]
+    SequenceLength { index: usize, limit: usize, actual: u64 },
     #[error("{name} must be {expected}, got {actual}")]
     Value { name: &'static str, expected: &'static str, actual: f64 },
     #[error(

@@ -40,6 +40,9 @@ impl ChannelAxis {
 /// `(outer × C + channel) × inner.size + inner`. Kernels come in two families by `inner.size`:
 /// *planar* for a long one, and *interleaved* for a short one (1 in channels-last and blocked
 /// layouts).
+///
+/// With [padding](Problem::padding), the axes keep the shape's order, so that `row × inner.size +
+/// inner` is the mask's position.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Geometry {
     outer: ArrayVec<Axis, MAX_RANK>,
@@ -67,8 +70,10 @@ impl Geometry {
         }
         let mut order: ArrayVec<usize, MAX_RANK> =
             (0..dims.len()).filter(|&axis| axis != channel_axis && dims[axis] > 1).collect();
-        // A broadcast axis has no place in memory order, so it goes outermost.
-        order.sort_by_key(|&axis| Reverse(stride(lead, axis).wrapping_sub(1)));
+        if problem.padding().is_none() {
+            // A broadcast axis has no place in memory order, so it goes outermost.
+            order.sort_by_key(|&axis| Reverse(stride(lead, axis).wrapping_sub(1)));
+        }
         for axis in order {
             let next =
                 Axis { size: dims[axis], strides: PerTensor::from_fn(|arg| stride(arg, axis)) };

@@ -229,6 +229,21 @@ impl<'a> Op<'a> {
         self
     }
 
+    /// Leaves out padding. `mask` has a `bool` (or a byte) for each index of the non-channel axes,
+    /// in row-major order. Where it is false, no input counts, even a NaN, and `y`, `dx` and
+    /// `dresidual` are zero. Backward needs the forward call's mask.
+    #[inline]
+    pub fn mask(self, mask: impl Into<Buffer<'a>>) -> Self {
+        self.buffer(Arg::Mask, mask.into(), Access::Read)
+    }
+
+    /// [`Self::mask`] for sequences. `lengths` has a `u64` for each index of the first non-channel
+    /// axis: how many indices of the last non-channel axis are not padding.
+    #[inline]
+    pub fn lengths(self, lengths: impl Into<Buffer<'a>>) -> Self {
+        self.buffer(Arg::Lengths, lengths.into(), Access::Read)
+    }
+
     /// Blends the batch's statistics into running ones, whichever statistics normalise.
     #[inline]
     pub fn update(mut self, running: Running<'a>) -> Self {

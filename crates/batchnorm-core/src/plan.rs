@@ -7,7 +7,7 @@ use crate::op::Receiver;
 use crate::saved::Origin;
 use crate::validate::check_memory;
 use crate::{Arg, Attached, Attachment, Backend, Buffer, BufferMut, Call, Invalid, Kernel, Op};
-use crate::{Problem, Result, Scalar, Tag};
+use crate::{Problem, Reason, Result, Scalar, Tag};
 
 /// The alignment of the scratch that a kernel sees. Callers may lend any bytes: a plan asks for
 /// enough to align them.
@@ -56,6 +56,9 @@ impl<'op, 'a> Checked<'op, 'a> {
 impl Plan {
     /// Asks one backend to plan `problem`.
     pub fn new(backend: &dyn Backend, problem: &Problem) -> Result<Self> {
+        if let Some(padding) = problem.padding().filter(|_| !backend.takes_masks()) {
+            return Err(Reason::Argument(padding).from_backend(backend.name()));
+        }
         let kernel = backend.kernel(problem)?;
         let scratch_bytes = match kernel.scratch_bytes() {
             0 => 0,

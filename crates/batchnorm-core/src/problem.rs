@@ -141,6 +141,12 @@ impl Problem {
         self.has(Arg::UpdatedMean)
     }
 
+    /// The argument that marks padding, if there is one: [`Arg::Mask`] or [`Arg::Lengths`].
+    #[inline]
+    pub fn padding(&self) -> Option<Arg> {
+        [Arg::Mask, Arg::Lengths].into_iter().find(|&arg| self.has(arg))
+    }
+
     /// The layout of `x`, which has the shape and channel axis of every tensor.
     #[inline]
     pub fn x(&self) -> &Layout {
@@ -185,7 +191,9 @@ impl fmt::Display for Problem {
         }
         write!(f, " eps={:e}", self.epsilon)?;
         use Arg::*;
-        for arg in [Scale, Shift, Residual, Saved, Dx, DResidual, DScale, DShift, Batches] {
+        for arg in
+            [Scale, Shift, Residual, Mask, Lengths, Saved, Dx, DResidual, DScale, DShift, Batches]
+        {
             match self.access(arg) {
                 Some(Access::Accumulate) if arg != Batches => write!(f, " +={arg}")?,
                 Some(_) => write!(f, " +{arg}")?,

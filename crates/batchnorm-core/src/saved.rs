@@ -70,6 +70,7 @@ pub(crate) struct Origin {
     pub(crate) epsilon: f64,
     pub(crate) activation: Activation,
     inputs: [bool; Self::INPUTS.len()],
+    masked: bool,
 }
 
 impl Origin {
@@ -83,6 +84,7 @@ impl Origin {
             epsilon: forward.epsilon(),
             activation: forward.activation(),
             inputs: Self::INPUTS.map(|(arg, _)| forward.has(arg)),
+            masked: forward.padding().is_some(),
         }
     }
 
@@ -110,6 +112,7 @@ impl Origin {
         same("element type", self.dtype, backward.dtype())?;
         same("epsilon", self.epsilon, backward.epsilon())?;
         same("activation", self.activation, backward.activation())?;
+        same("a mask or lengths", input(self.masked), input(backward.padding().is_some()))?;
         for ((arg, what), present) in Self::INPUTS.into_iter().zip(self.inputs) {
             if arg == Arg::Scale || self.activation.recomputes_input() {
                 same(what, input(present), input(backward.has(arg)))?;

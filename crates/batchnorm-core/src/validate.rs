@@ -1,8 +1,11 @@
 //! The one place where a call's arguments are checked.
 
+use crate::mask::sequence_shape;
 use crate::op::Receiver;
 use crate::{Access, Activation, Arg, Buffer, DType, Device, Estimator, GradSums, Invalid, Layout};
-use crate::{Moments, Momentum, Op, Pass, PerTensor, Problem, Result, SavedArray, Scalar};
+use crate::{
+    Moments, Momentum, Op, Pass, PerTensor, Problem, Result, SavedArray, Scalar, Validity,
+};
 
 impl Op<'_> {
     /// Checks every argument, and returns what a plan for this call depends on.
@@ -22,7 +25,7 @@ impl Op<'_> {
             }
         }
         self.check_presence()?;
-        self.check_update()?;
+        self.check_values()?;
 
         accesses[Arg::Attachment as usize] = None;
         if self.pass.is_backward() {
@@ -82,6 +85,8 @@ impl Op<'_> {
             Arg::Moments => records(size_of::<Moments>()),
             Arg::GradSums => records(size_of::<GradSums>()),
             Arg::Batches => (Scalar::U64, Some(1)),
+            Arg::Mask => (Scalar::U8, Some(self.x.layout().values_per_channel())),
+            Arg::Lengths => (Scalar::U64, Some(sequence_shape(self.x.layout())?[0])),
             Arg::Attachment => (Scalar::U8, None),
             _ => (param, Some(channels)),
         };
@@ -112,11 +117,26 @@ impl Op<'_> {
         }
     }
 
-    fn check_update(&self) -> Result<(), Invalid> {
-        let Some((_, Estimator::Unbiased)) = self.update else { return Ok(()) };
+    /// The checks that read a host call's per-position or per-channel arguments.
+    fn check_values(&self) -> Result<(), Invalid> {
         let x = self.x.layout();
+        let address =
+            |arg: Arg| self.buffers[arg as usize].map_or(std::ptr::null(), |it| it.address());
+        if self.accesses[Arg::Mask as usize].and(self.accesses[Arg::Lengths as usize]).is_some() {
+            return Err(Invalid::MaskAndLengths);
+        }
+        let validity = match self.x.device() {
+            // SAFETY: `check_buffer` has passed both, and the op borrows them.
+            Device::Host => unsafe { Validity::read(x, address) },
+            _ => None,
+        };
+        validity.as_ref().map_or(Ok(()), Validity::check)?;
+
+        let Some((_, Estimator::Unbiased)) = self.update else { return Ok(()) };
         let one_value = match self.buffers[Arg::Moments as usize] {
-            None => x.channels() > 0 && x.values_per_channel() == 1,
+            None => {
+                x.channels() > 0 && validity.map_or(x.values_per_channel(), |it| it.count()) == 1
+            }
             Some(moments) if moments.device() == Device::Host => (0..x.channels()).any(|channel| {
                 // SAFETY: `check_buffer` found an aligned host buffer with a record per channel.
                 unsafe { (*moments.address().cast::<Moments>().add(channel)).count == 1.0 }
@@ -184,6 +204,7 @@ fn takes(pass: Pass, arg: Arg, access: Access) -> bool {
     match arg {
         // Only the constructors bind these.
         Arg::X | Arg::Dy | Arg::Mean | Arg::Variance | Arg::Moments | Arg::GradSums => true,
+        Arg::Mask | Arg::Lengths => true,
         Arg::Scale | Arg::Shift | Arg::Residual => pass != Pass::Moments,
         Arg::Y => gives_y || pass.is_backward(),
         Arg::Dx | Arg::DResidual => pass.is_backward() && pass != Pass::GradSums,

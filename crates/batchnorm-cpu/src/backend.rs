@@ -2,17 +2,16 @@
 
 use std::sync::Arc;
 
-use arrayvec::ArrayVec;
 use batchnorm_core::{Arg, Attached, Attachment, Backend, Call, DType, Device, Kernel, Pass};
 use batchnorm_core::{Problem, Reason, Result, Tag, setting};
 
 use crate::caches::Caches;
 use crate::isa::{Detected, ISA_VARIABLE};
 use crate::kernels::Family;
+use crate::pivots::Samples;
 use crate::schedule::Schedule;
 use crate::scratch::ScratchLayout;
 use crate::tiling::Tiling;
-use crate::tuning::{MAX_PIVOT_SAMPLES, pivot_samples};
 use crate::{Executor, Isa, Rayon, passes};
 
 const NAME: &str = "native";
@@ -23,6 +22,7 @@ const NAME: &str = "native";
 pub struct Native {
     isa: Detected,
     executor: Arc<dyn Executor>,
+    caches: Caches,
 }
 
 impl Native {
@@ -30,7 +30,7 @@ impl Native {
     pub fn new() -> Self {
         let isa =
             Isa::available().find_map(Detected::new).expect("the portable one is always there");
-        Self { isa, executor: Arc::new(Rayon) }
+        Self { isa, executor: Arc::new(Rayon), caches: Caches::detected() }
     }
 
     /// Like [`Self::new`], but with the instruction set that `BATCHNORM_ISA` names, if it is set.
@@ -70,18 +70,22 @@ impl Backend for Native {
         self.executor.workers()
     }
 
+    fn takes_masks(&self) -> bool {
+        true
+    }
+
     fn kernel(&self, problem: &Problem) -> Result<Box<dyn Kernel>> {
         if problem.device() != Device::Host {
             return Err(Reason::Device(problem.device()).from_backend(NAME));
         }
         let lanes = self.isa.lanes(problem.dtype());
         let tiling = Tiling::new(problem, lanes);
-        let schedule = Schedule::new(problem, &tiling, self.threads(), Caches::detected());
+        let schedule = Schedule::new(problem, &tiling, self.threads(), self.caches);
         Ok(Box::new(Recipe {
             isa: self.isa,
             executor: Arc::clone(&self.executor),
             dtype: problem.dtype(),
-            samples: sample_offsets(&tiling),
+            samples: Samples::new(&tiling.geometry, Some),
             gate_bits: gate_bits(problem, &tiling, lanes),
             scratch: ScratchLayout::new(problem, &tiling, &schedule),
             tiling,
@@ -99,23 +103,9 @@ pub(crate) struct Recipe {
     pub(crate) tiling: Tiling,
     pub(crate) schedule: Schedule,
     pub(crate) scratch: ScratchLayout,
-    /// Where in each channel of `x` its pivot is sampled.
-    pub(crate) samples: ArrayVec<usize, MAX_PIVOT_SAMPLES>,
+    /// Where pivots are sampled, unless the batch has padding.
+    pub(crate) samples: Samples,
     gate_bits: Option<Attachment>,
-}
-
-/// Spreads the samples by the golden ratio, which no period of the data can line up with.
-fn sample_offsets(tiling: &Tiling) -> ArrayVec<usize, MAX_PIVOT_SAMPLES> {
-    const GOLDEN_FRACTION: u64 = 0x9e37_79b9_7f4a_7c15;
-    let (geometry, inner) = (&tiling.geometry, tiling.geometry.inner());
-    let values = geometry.rows() * inner.size;
-    let offset = |sample: usize| {
-        let fraction = GOLDEN_FRACTION.wrapping_mul(sample as u64);
-        let index = ((u128::from(fraction) * values as u128) >> 64) as usize;
-        geometry.row_offsets(index / inner.size)[Arg::X]
-            + index % inner.size * inner.strides[Arg::X]
-    };
-    (1..=pivot_samples(values)).map(offset).collect()
 }
 
 /// The one-bit activation mask, where forward and backward are sure to cut the same vectors.
@@ -129,7 +119,16 @@ fn gate_bits(problem: &Problem, tiling: &Tiling, lanes: usize) -> Option<Attachm
         && x.span() <= x.len()
         && x.is_dense()
         && lanes >= 8;
-    let tag = || Tag::of((NAME, lanes, problem.dtype(), x, problem.activation()));
+    let tag = || {
+        Tag::of((
+            NAME,
+            lanes,
+            problem.dtype(),
+            x,
+            problem.activation(),
+            problem.padding().is_some(),
+        ))
+    };
     usable.then(|| Attachment { bytes: x.len() / 8, tag: tag() })
 }
 
@@ -160,5 +159,25 @@ impl Kernel for Recipe {
     unsafe fn run(&self, call: &Call) -> Result<Attached> {
         // SAFETY: the caller's.
         Ok(unsafe { passes::run(self, call) })
+    }
+}
+
+#[cfg(test)]
+mod tests {
+    use batchnorm_testkit::{Group, Subject};
+
+    use super::*;
+
+    /// With real caches, only tensors of tens of megabytes are streamed or split into many groups.
+    #[test]
+    fn conforms_with_tiny_caches() {
+        let caches = Caches { private: 4096, shared: 4096, sharers: 2 };
+        for isa in Isa::available() {
+            let native = Native { caches, ..Native::new().with_isa(isa).unwrap() };
+            Subject::new(&native)
+                .sampled(2)
+                .run(&[Group::Sizes, Group::Large, Group::Random])
+                .assert_passed();
+        }
     }
 }

@@ -6,7 +6,7 @@
 use std::ops::Range;
 use std::slice::from_raw_parts_mut;
 
-use batchnorm_core::{DType, Element, Moments, Param, inverse_deviation};
+use batchnorm_core::{DType, Moments, Param, inverse_deviation};
 
 use crate::kernels::Coefficients;
 use crate::scratch::GroupSpace;
@@ -113,16 +113,6 @@ impl Channels<'_> {
         self.variance[channel] = moments.variance;
     }
 
-    /// Turns sums of `count` samples, in the center, into the pivot of the first sweep.
-    #[inline(always)]
-    pub(crate) fn settle_pivots<P: Param>(&mut self, samples: usize) {
-        let share = 1.0 / samples as f64;
-        for center in self.coefficients.center.iter_mut() {
-            let pivot = P::from_f64(*center * share).to_f64();
-            *center = if pivot.is_finite() { pivot } else { 0.0 };
-        }
-    }
-
     /// Turns a sweep's sums around the center into moments, and moves the center to the mean. Asks
     /// for another sweep where this one cannot be trusted.
     #[inline(always)]
@@ -223,16 +213,4 @@ impl Channels<'_> {
             self.wide[channel] |= u8::from(is_narrow::<P>() & out_of_range);
         }
     }
-}
-
-/// A value's contribution to a pivot, which has only to be near the mean. `half` converts an f16
-/// through a call that would keep the sampling loop from vectorising.
-#[inline(always)]
-pub(crate) fn sample_value<T: Element>(value: T) -> f64 {
-    if T::DTYPE != DType::F16 {
-        return value.to_f64();
-    }
-    // Exact for finite values: move the fields to an f64's places, then correct the exponent's bias.
-    let bits = u64::from(bytemuck::cast::<T, u16>(value));
-    f64::from_bits((bits & 0x8000) << 48 | (bits & 0x7fff) << 42) * two_to(1023 - 15)
 }

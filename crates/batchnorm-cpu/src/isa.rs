@@ -5,7 +5,7 @@ use std::str::FromStr;
 
 use batchnorm_core::{DType, Error, Invalid, with_element};
 
-use crate::kernels::{self, Body, Family, KernelFn, Mode, Step, Target, Tile};
+use crate::kernels::{self, Body, Choice, KernelFn, Mode, Target, Tile};
 use crate::simd::{self, Float, Math, Registers};
 
 pub(crate) const ISA_VARIABLE: &str = "BATCHNORM_ISA";
@@ -81,6 +81,8 @@ macro_rules! targets {
 
                 impl Target for Entries {
                     type Simd = $token;
+                    // Unit tests and debug builds are quicker to compile without them.
+                    const SPECIALISED: bool = !cfg!(any(test, debug_assertions)) && !matches!(Isa::$isa, Isa::Portable);
 
                     fn entry<F: Float, B: Body<F>>() -> KernelFn
                     where
@@ -124,10 +126,10 @@ macro_rules! targets {
                 2 * register_bytes / dtype.param().size()
             }
 
-            pub(crate) fn kernel(self, dtype: DType, family: Family, step: Step) -> KernelFn {
+            pub(crate) fn kernel(self, dtype: DType, choice: Choice) -> KernelFn {
                 match self.0 {
                     $(#[cfg($condition)] Isa::$isa => {
-                        with_element!(dtype, T => kernels::select::<$module::Entries, _, T>(family, step))
+                        with_element!(dtype, T => kernels::select::<$module::Entries, _, T>(choice))
                     })*
                     _ => unreachable!("never detected on this architecture"),
                 }

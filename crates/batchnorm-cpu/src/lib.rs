@@ -12,6 +12,7 @@ mod group;
 mod isa;
 mod kernels;
 mod passes;
+mod pivots;
 mod schedule;
 mod scratch;
 mod simd;
@@ -21,6 +22,7 @@ mod tables;
 mod team;
 mod tiling;
 mod tuning;
+mod validity;
 
 pub use backend::Native;
 pub use executor::{Executor, Rayon, Serial};

@@ -2,6 +2,7 @@
 
 use std::marker::PhantomData;
 use std::ops::Range;
+use std::ptr::NonNull;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 use std::sync::atomic::AtomicBool;
 
@@ -9,13 +10,15 @@ use batchnorm_core::{Access, Arg, Attached, Call, DType, Element, GradSums, Mome
 use batchnorm_core::{Problem, SavedArray, with_element};
 
 use crate::backend::Recipe;
-use crate::group::{Channels, Count, sample_value};
-use crate::kernels::Step;
+use crate::group::{Channels, Count};
+use crate::kernels::{Step, ValidityBits};
+use crate::pivots::Samples;
 use crate::schedule::Sharing;
 use crate::scratch::GroupSpace;
 use crate::simd::two_to;
 use crate::sweep::{Job, Sweep};
 use crate::team::{Order, Team};
+use crate::validity;
 
 /// How often a channel may be swept again: once to move to f64, and twice to find its mean there.
 const MAX_REPEATS: usize = 3;
@@ -25,7 +28,24 @@ const MAX_REPEATS: usize = 3;
 /// As for [`Kernel::run`](batchnorm_core::Kernel::run).
 pub(crate) unsafe fn run(recipe: &Recipe, call: &Call) -> Attached {
     let Recipe { tiling, schedule, .. } = recipe;
-    let job = Job { recipe, call, gate_bits_incomplete: AtomicBool::new(false) };
+    let mut job = Job {
+        recipe,
+        call,
+        values: tiling.geometry.rows() * tiling.geometry.inner().size,
+        samples: &recipe.samples,
+        validity: None,
+        gate_bits_incomplete: AtomicBool::new(false),
+    };
+    let valid_samples;
+    if let Some(given) = call.validity() {
+        // SAFETY: this part of the scratch is for these bits, and no worker has started.
+        let bits = unsafe { &mut *recipe.scratch.validity_bits(call.address(Arg::Scratch)) };
+        validity::fill(bits, given);
+        valid_samples =
+            Samples::new(&tiling.geometry, |position| validity::next_valid(bits, position));
+        (job.values, job.samples) = (given.count(), &valid_samples);
+        job.validity = Some(ValidityBits(NonNull::from(bits).cast()));
+    }
     let everyone = Team { executor: &*recipe.executor, workers: schedule.workers };
     let alone = Team { workers: 1, ..everyone };
     let (across_groups, within_group) = match schedule.sharing {
@@ -91,9 +111,9 @@ macro_rules! per_channel {
 
 impl<'a, P: Param> Group<'a, P> {
     fn new(seat: Seat<'a>, channels: Range<usize>) -> Self {
-        let (problem, geometry) = (seat.job.call.problem(), &seat.job.recipe.tiling.geometry);
+        let problem = seat.job.call.problem();
         let real = problem.channels().min(channels.end) - channels.start;
-        let count = Count::new(geometry.rows() * geometry.inner().size);
+        let count = Count::new(seat.job.values);
         Self { seat, problem, channels, real, count, param: PhantomData }
     }
 
@@ -250,32 +270,19 @@ impl<'a, P: Param> Group<'a, P> {
     }
 
     fn sample_pivots<T: Element>(&self) {
-        let Job { recipe, call, .. } = self.seat.job;
-        let (x, axis) = (call.address::<T>(Arg::X), recipe.tiling.geometry.channel_axis(Arg::X));
-        let first = self.channels.start;
+        let Job { recipe, call, samples, .. } = self.seat.job;
+        let axis = recipe.tiling.geometry.channel_axis(Arg::X);
         per_channel!(self, 0..self.real, |channels| {
             channels.wide.fill(0);
-            let centers = &mut *channels.coefficients.center;
-            // SAFETY: each sample's offset is within every channel of x.
-            let value = |offset: usize| sample_value(unsafe { *x.add(offset) });
-            if axis.block == 1 && axis.stride == 1 {
-                centers.fill(0.0);
-                for sample in &recipe.samples {
-                    centers
-                        .iter_mut()
-                        .zip(first + sample..)
-                        .for_each(|(sum, offset)| *sum += value(offset));
-                }
-            } else {
-                for (sum, channel) in centers.iter_mut().zip(first..) {
-                    *sum = recipe
-                        .samples
-                        .iter()
-                        .map(|sample| value(axis.offset(channel) + sample))
-                        .sum();
-                }
-            }
-            channels.settle_pivots::<P>(recipe.samples.len());
+            // SAFETY: the samples and the axis are this problem's.
+            unsafe {
+                samples.take::<T>(
+                    call.address(Arg::X),
+                    axis,
+                    self.channels.start,
+                    channels.coefficients.center,
+                )
+            };
         });
     }
 

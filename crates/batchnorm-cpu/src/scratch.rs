@@ -1,5 +1,5 @@
 //! How a call's scratch is divided. Its size depends on the channels and the workers, and beyond a
-//! fixed cap not on the batch.
+//! fixed cap not on the batch, apart from a bit per position if that has padding.
 
 use batchnorm_core::{Arg, DType, PerTensor, Problem};
 
@@ -8,6 +8,7 @@ use crate::schedule::{Schedule, Sharing};
 use crate::tables::TABLE_PADDING;
 use crate::tiling::Tiling;
 use crate::tuning::CACHE_LINE;
+use crate::validity;
 
 /// Hands out consecutive arrays, each on cache lines of its own.
 pub(crate) struct Arena {
@@ -37,6 +38,7 @@ impl Arena {
 #[derive(Clone, Copy)]
 pub(crate) struct Workspace {
     pub(crate) tables: Coefficients<*mut u8>,
+    pub(crate) picks: *mut u8,
     pub(crate) totals: [*mut f64; 2],
     pub(crate) runs: [*mut u8; 2],
     pub(crate) staging: PerTensor<*mut u8>,
@@ -53,7 +55,7 @@ pub(crate) struct GroupSpace {
     pub(crate) partials: [*mut f64; 2],
 }
 
-/// The workspaces, then the group spaces.
+/// The workspaces, then the group spaces, then the validity bits of a padded batch.
 #[derive(Clone, Debug)]
 pub(crate) struct ScratchLayout {
     columns: usize,
@@ -65,6 +67,7 @@ pub(crate) struct ScratchLayout {
     group_spaces: usize,
     workspace_bytes: usize,
     group_space_bytes: usize,
+    validity_bytes: usize,
 }
 
 impl ScratchLayout {
@@ -95,6 +98,9 @@ impl ScratchLayout {
             },
             workspace_bytes: 0,
             group_space_bytes: 0,
+            validity_bytes: problem
+                .padding()
+                .map_or(0, |_| validity::bytes_for(problem.x().values_per_channel())),
         };
         layout.workspace_bytes = Arena::bytes_of(|arena| layout.carve_workspace(arena));
         layout.group_space_bytes = Arena::bytes_of(|arena| layout.carve_group_space(arena));
@@ -103,7 +109,13 @@ impl ScratchLayout {
 
     pub(crate) fn bytes(&self) -> usize {
         let workspaces = self.workspace_bytes.saturating_mul(self.workers);
-        workspaces.saturating_add(self.group_space_bytes.saturating_mul(self.group_spaces))
+        let group_spaces = self.group_space_bytes.saturating_mul(self.group_spaces);
+        workspaces.saturating_add(group_spaces).saturating_add(self.validity_bytes)
+    }
+
+    pub(crate) fn validity_bits(&self, scratch: *mut u8) -> *mut [u8] {
+        let start = scratch.wrapping_add(self.bytes() - self.validity_bytes);
+        std::ptr::slice_from_raw_parts_mut(start, self.validity_bytes)
     }
 
     #[inline]
@@ -121,6 +133,7 @@ impl ScratchLayout {
     fn carve_workspace(&self, arena: &mut Arena) -> Workspace {
         Workspace {
             tables: Coefficients::from_fn(|| arena.take::<f64>(self.columns).cast()),
+            picks: arena.take::<f64>(self.columns).cast(),
             totals: [(); 2].map(|()| arena.take(self.totals)),
             runs: [(); 2].map(|()| arena.take::<f64>(self.columns).cast()),
             staging: PerTensor::from_fn(|arg| arena.take::<f64>(self.staged_values[arg]).cast()),

@@ -9,7 +9,8 @@ use std::sync::atomic::Ordering::Relaxed;
 use batchnorm_core::{Access, Arg, Call, DType, Pass, PerTensor};
 
 use crate::backend::Recipe;
-use crate::kernels::{Family, GateBits, Mode, Operand, Step, Store, Tile};
+use crate::kernels::{Choice, Family, GateBits, Mode, Operand, Step, Store, Tile, ValidityBits};
+use crate::pivots::Samples;
 use crate::scratch::{GroupSpace, Workspace};
 use crate::simd::{Float, STREAM_ALIGN, fence_streams};
 use crate::staging::{Packed, Repack};
@@ -22,9 +23,16 @@ use crate::tuning::*;
 pub(crate) struct Job<'a> {
     pub(crate) recipe: &'a Recipe,
     pub(crate) call: &'a Call<'a>,
+    /// The values in each channel, without padding.
+    pub(crate) values: usize,
+    pub(crate) samples: &'a Samples,
+    pub(crate) validity: Option<ValidityBits>,
     /// Set when a tile went through f64, whose kernels leave no activation mask.
     pub(crate) gate_bits_incomplete: AtomicBool,
 }
+
+// SAFETY: the validity bits are only read once the job has been set up.
+unsafe impl Sync for Job<'_> {}
 
 /// A step, and the group whose channels it sweeps.
 pub(crate) struct Sweep<'a> {
@@ -195,6 +203,12 @@ impl Worker<'_> {
             (*step == Step::GradApply, from.bias, to.bias),
         ];
         let columns = self.columns(strip.channels.len());
+        if job.validity.is_some() {
+            // SAFETY: the picks are a table like the others.
+            columns.pick_positions(unsafe {
+                from_raw_parts_mut(self.workspace.picks.cast::<F>(), columns.len())
+            });
+        }
         for (_, values, table) in tables.into_iter().filter(|&(needed, ..)| needed) {
             // SAFETY: the group has the strip's channels, and a table has room for the widest strip.
             let (values, table) = unsafe {
@@ -263,19 +277,19 @@ impl Worker<'_> {
                 }
                 operand
             };
-            mode.stores[tensor] = match access {
-                Access::Read => Store::Skip,
-                Access::Write if streams => Store::Stream,
-                Access::Write => Store::Replace,
-                Access::Accumulate => Store::Accumulate,
+            mode.stores[tensor] = Store {
+                wanted: access != Access::Read,
+                accumulate: access == Access::Accumulate,
+                stream: streams && access == Access::Write,
             };
         }
 
+        let kernel =
+            isa.kernel(strip.dtype, Choice { family: tiling.family, step: *step, mode: &mode });
         // SAFETY: each operand is the region itself or a buffer that holds it.
-        unsafe { isa.kernel(strip.dtype, tiling.family, *step)(&tile, &mode) };
+        unsafe { kernel(&tile, &mode) };
 
-        for tensor in Arg::TENSORS.into_iter().filter(|&tensor| mode.stores[tensor] != Store::Skip)
-        {
+        for tensor in Arg::TENSORS.into_iter().filter(|&tensor| mode.stores[tensor].wanted) {
             // SAFETY: the caller's.
             unsafe {
                 if widened || tiling.staged[tensor] {
@@ -291,6 +305,7 @@ impl Worker<'_> {
     /// A region's tile, without its operands.
     fn empty_tile(&self, strip: &Strip, region: &Region) -> Tile {
         let Sweep { job, group, space, .. } = self.sweep;
+        let plane = job.recipe.tiling.geometry.inner().size;
         let column = self.columns(region.channels.start - strip.channels.start).len();
         let (channels, len, coefficients) = match job.recipe.tiling.family {
             Family::Planar => {
@@ -317,6 +332,14 @@ impl Worker<'_> {
             coefficients: coefficients.map(<*mut u8>::cast_const),
             totals: self.workspace.totals.map(|total| total.wrapping_add(column)),
             runs: self.workspace.runs,
+            row_block: if self.sweep.step.reduces() {
+                ROW_BLOCK
+            } else {
+                job.recipe.schedule.row_block
+            },
+            position: region.row * plane + region.inner.start,
+            row_positions: region.fold * plane,
+            picks: self.workspace.picks.wrapping_add(column * strip.dtype.param().size()),
         }
     }
 
@@ -335,6 +358,7 @@ impl Worker<'_> {
                 && (problem.pass() == Pass::FrozenBackward || !problem.has(Arg::Dx)),
             gate_bits: gate_bits
                 .map(|address| GateBits { address, x: job.call.address::<u8>(Arg::X).addr() }),
+            validity: job.validity,
             stores: PerTensor::default(),
         }
     }
@@ -351,7 +375,7 @@ impl Worker<'_> {
         }
         let near = PREFETCH_BYTES / dtype.size();
         let (run, rows_at_once) = match (tiling.family, step.reduces()) {
-            (Family::Interleaved, true) => (tile.len, ROW_BLOCK),
+            (Family::Interleaved, _) => (tile.len, tile.row_block),
             (Family::Planar, false) if operand.channel_stride == tile.len => {
                 (tile.channels * tile.len, 1)
             }

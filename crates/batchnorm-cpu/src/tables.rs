@@ -42,6 +42,18 @@ impl Columns {
         table[filled..][..TABLE_PADDING].fill(F::default());
     }
 
+    /// Gives each column the [pick](Float::pick) of its position within the kernel row.
+    pub(crate) fn pick_positions<F: Float>(self, table: &mut [F]) {
+        for (row, columns) in table[..self.len()].chunks_mut(self.channels * self.plane).enumerate()
+        {
+            let positions = (row * self.plane..(row + 1) * self.plane).cycle();
+            columns
+                .iter_mut()
+                .zip(positions)
+                .for_each(|(column, position)| *column = F::pick(position));
+        }
+    }
+
     /// Adds up each channel's columns of `totals`, which it spoils.
     #[inline(always)]
     pub(crate) fn gather(self, totals: &mut [f64], sums: &mut [f64]) {

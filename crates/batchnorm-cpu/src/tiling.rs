@@ -9,7 +9,7 @@ use std::ops::Range;
 
 use batchnorm_core::{Arg, Axis, Geometry, PerTensor, Problem};
 
-use crate::kernels::Family;
+use crate::kernels::{Family, ValidityBits};
 use crate::team::part;
 use crate::tuning::*;
 
@@ -77,6 +77,7 @@ impl Tiling {
         let planes_adjacent = |arg| band == 1 || geometry.channel_axis(arg).stride == inner;
         let tables_pay = inner < lanes / 2
             || rows >= MIN_TABLE_ROWS
+                && problem.padding().is_none()
                 && inner <= if inner.is_multiple_of(lanes) { MIN_COLUMNS / 2 } else { SHORT_PLANE }
                 && whole_vectors * inner <= MAX_COLUMNS
                 && planes_adjacent(lead);
@@ -124,7 +125,11 @@ impl Tiling {
         let rows_adjacent =
             problem.tensors().all(|(arg, _)| staged[arg] || line.strides[arg] == width);
         if rows_adjacent {
-            tiling.fold = choose_fold(width, line.size, rows, lanes);
+            // One read of a padded batch's validity bits must cover a kernel row.
+            let reach = problem.padding().map_or(usize::MAX, |_| ValidityBits::REACH / inner);
+            let most =
+                line.size.min(rows / MIN_TABLE_ROWS).min(MAX_COLUMNS / width).min(reach).max(1);
+            tiling.fold = choose_fold(width, line.size, most, lanes);
         }
         tiling.quantum = if tiling.fold > 1 || block > 1 { band } else { whole_vectors };
         tiling.units_per_line = line.size.div_ceil(tiling.fold).max(1);
@@ -237,9 +242,8 @@ impl Tiling {
     }
 }
 
-/// How many of the `line` adjacent rows of `width` values to treat as one, in a tensor of `rows`.
-fn choose_fold(width: usize, line: usize, rows: usize, lanes: usize) -> usize {
-    let most = line.min(rows / MIN_TABLE_ROWS).min(MAX_COLUMNS / width).max(1);
+/// How many of the `line` adjacent rows of `width` values to treat as one: at most `most`.
+fn choose_fold(width: usize, line: usize, most: usize, lanes: usize) -> usize {
     if line <= most && line * width <= PREFERRED_COLUMNS {
         return line.max(1);
     }

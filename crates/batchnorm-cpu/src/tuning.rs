@@ -75,9 +75,9 @@ pub(crate) const MAX_PIVOT_SAMPLES: usize = 16;
 
 pub(crate) const CACHE_LINE: usize = 64;
 
-/// A worker joins for every this-many-th of a private cache that a call moves. With smaller shares,
-/// handing over the work costs more than it saves.
-pub(crate) const WORKER_SHARE_DIVISOR: usize = 8;
+/// The bytes that a call moves for each worker that joins. With smaller shares, handing over the
+/// work costs more than it saves.
+pub(crate) const MIN_WORKER_BYTES: usize = 120_000;
 
 /// A group of channels reads this fraction of a private cache, which then also holds the next group
 /// as it is prefetched. Smaller groups cost more set-up.

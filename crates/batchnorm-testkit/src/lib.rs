@@ -35,5 +35,5 @@ pub use data::ordinary;
 pub use groups::Group;
 pub use memory::{Allocation, HostMemory, Memory};
 pub use reference_backend::ReferenceBackend;
-pub use report::Report;
+pub use report::{Report, skip};
 pub use subject::{Accuracy, Hazard, Subject};

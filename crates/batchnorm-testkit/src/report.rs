@@ -57,3 +57,9 @@ impl fmt::Display for Report {
         Ok(())
     }
 }
+
+/// Says what a test leaves out, and why. It bypasses the test harness, which would hide it.
+pub fn skip(what: impl fmt::Display) {
+    use std::io::Write;
+    writeln!(std::io::stderr(), "skipped {what}").expect("standard error is open");
+}

@@ -1,6 +1,7 @@
 //! The SIMD kernels: four [steps], two families of loops around them, and the tile that they
 //! work on. They know nothing of layouts, threads or statistics.
 
+mod catalogue;
 mod interleaved;
 mod planar;
 mod site;
@@ -8,11 +9,10 @@ mod steps;
 
 use std::ptr::NonNull;
 
-use batchnorm_core::{Activation, Element, PerTensor};
+use batchnorm_core::{Activation, PerTensor};
 
+pub(crate) use catalogue::{Body, Choice, Target, select};
 pub(crate) use steps::Coefficients;
-
-use crate::simd::{Float, Math};
 
 /// How a tile's values map to channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -56,6 +56,20 @@ pub(crate) struct Tile {
     pub(crate) totals: [*mut f64; 2],
     /// Room for the same sums over a run of rows, per column.
     pub(crate) runs: [*mut u8; 2],
+    /// The rows that an interleaved kernel works on at once: a power of two, at most a run.
+    pub(crate) row_block: usize,
+    /// In a padded batch, the position of the first value, and the positions from row to row.
+    pub(crate) position: usize,
+    pub(crate) row_positions: usize,
+    /// In a padded batch, each column's position within its row, as a [pick](crate::simd::Float::pick).
+    pub(crate) picks: *const u8,
+}
+
+impl Tile {
+    #[inline(always)]
+    fn position_of(&self, row: usize) -> usize {
+        self.position + row * self.row_positions
+    }
 }
 
 /// One tensor's part of a tile. Distances count elements.
@@ -76,6 +90,7 @@ pub(crate) struct Mode {
     /// Whether the statistics are constants, so that `dx` does not depend on `x`.
     pub(crate) frozen: bool,
     pub(crate) gate_bits: Option<GateBits>,
+    pub(crate) validity: Option<ValidityBits>,
     pub(crate) stores: PerTensor<Store>,
 }
 
@@ -87,15 +102,34 @@ pub(crate) struct GateBits {
     pub(crate) x: usize,
 }
 
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq)]
-pub(crate) enum Store {
-    #[default]
-    Skip,
-    Replace,
-    /// Replace, past the caches. Every run must start and end on a
+/// A bit for each position of a padded batch, set where it is valid, with a word to spare.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct ValidityBits(pub(crate) NonNull<u8>);
+
+impl ValidityBits {
+    /// The most positions that one read covers.
+    pub(crate) const REACH: usize = u32::BITS as usize;
+
+    /// # Safety
+    ///
+    /// The position must exist.
+    #[inline(always)]
+    unsafe fn from(self, position: usize) -> u32 {
+        // SAFETY: the caller's.
+        let word = unsafe { self.0.add(position / 8).cast().read() };
+        (u64::from_le_bytes(word) >> (position % 8)) as u32
+    }
+}
+
+/// How an output is written. These are flags because a loop would compile a match to a jump table,
+/// which costs more than the tests.
+#[derive(Clone, Copy, Debug, Default)]
+pub(crate) struct Store {
+    pub(crate) wanted: bool,
+    pub(crate) accumulate: bool,
+    /// Past the caches. Every run must then start and end on a
     /// [`STREAM_ALIGN`](crate::simd::STREAM_ALIGN) boundary.
-    Stream,
-    Accumulate,
+    pub(crate) stream: bool,
 }
 
 impl<V> Coefficients<V> {
@@ -119,80 +153,4 @@ impl<V> Coefficients<V> {
             bias: convert(self.bias),
         }
     }
-}
-
-/// One kernel, for an instruction set to compile with its features enabled.
-pub(crate) trait Body<F: Float> {
-    /// # Safety
-    ///
-    /// The tile must be valid for the mode.
-    unsafe fn run<S: Math<F>>(simd: S, tile: &Tile, mode: &Mode);
-}
-
-/// An instruction set's entry points.
-pub(crate) trait Target {
-    type Simd: Math<f32> + Math<f64>;
-
-    fn entry<F: Float, B: Body<F>>() -> KernelFn
-    where
-        Self::Simd: Math<F>;
-}
-
-macro_rules! kernels {
-    ($($name:ident: $family_name:ident, $step:ident => $family:ident::$walk:ident;)*) => {
-        $(
-            struct $name<T>(std::marker::PhantomData<T>);
-
-            impl<F: Float, T: Element<Param = F>> Body<F> for $name<T> {
-                #[inline(always)]
-                unsafe fn run<S: Math<F>>(simd: S, tile: &Tile, mode: &Mode) {
-                    // Local copies, which no store through the tile's pointers can change.
-                    let (tile, mode) = (*tile, *mode);
-                    let fixed = |activation, residual| Mode { activation, residual, frozen: false, ..mode };
-                    // The commonest epilogues get a loop of their own, free of the others' branches.
-                    // SAFETY: the caller's.
-                    unsafe {
-                        match mode {
-                            _ if Step::$step == Step::Moments => {
-                                $family::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
-                            }
-                            Mode { activation: Activation::Identity, residual: false, frozen: false, .. } => {
-                                let mode = Mode { gate_bits: None, ..fixed(Activation::Identity, false) };
-                                $family::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
-                            }
-                            Mode { activation: Activation::Relu, frozen: false, residual, .. } => {
-                                let mode = fixed(Activation::Relu, residual);
-                                $family::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
-                            }
-                            _ => $family::$walk::<steps::$step, S, F, T>(simd, &tile, &mode),
-                        }
-                    }
-                }
-            }
-        )*
-
-        /// The kernel of a family and step for data of type `T`.
-        pub(crate) fn select<I: Target, F: Float, T: Element<Param = F>>(
-            family: Family,
-            step: Step,
-        ) -> KernelFn
-        where
-            I::Simd: Math<F>,
-        {
-            match (family, step) {
-                $((Family::$family_name, Step::$step) => I::entry::<F, $name<T>>(),)*
-            }
-        }
-    };
-}
-
-kernels! {
-    PlanarMoments: Planar, Moments => planar::reduce;
-    PlanarApply: Planar, Apply => planar::map;
-    PlanarGradSums: Planar, GradSums => planar::reduce;
-    PlanarGradApply: Planar, GradApply => planar::map;
-    InterleavedMoments: Interleaved, Moments => interleaved::reduce;
-    InterleavedApply: Interleaved, Apply => interleaved::map;
-    InterleavedGradSums: Interleaved, GradSums => interleaved::reduce;
-    InterleavedGradApply: Interleaved, GradApply => interleaved::map;
 }

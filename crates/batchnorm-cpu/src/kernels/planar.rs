@@ -24,6 +24,34 @@ unsafe fn coefficients<S: Math<F>, F: Float>(
     )
 }
 
+/// A run of a tile, and the position of its first value.
+struct Plane<'a, S, T> {
+    simd: S,
+    mode: &'a Mode,
+    run: Run<T>,
+    position: usize,
+}
+
+impl<S: Math<F>, F: Float, T: Element<Param = F>> Plane<'_, S, T> {
+    /// The first `count` values of one of its vectors.
+    ///
+    /// # Safety
+    ///
+    /// They must lie in a tile that is valid for the mode.
+    #[inline(always)]
+    unsafe fn site(&self, vector: usize, count: usize) -> Site<'_, S, F, T> {
+        let column = vector * Vector::<S, F>::LANES;
+        // SAFETY: the caller's.
+        unsafe {
+            let valid = self.mode.validity.map(
+                #[inline(always)]
+                |bits| Mask::from_bits(self.simd, bits.from(self.position + column)),
+            );
+            Site::new(self.simd, self.mode, &self.run, column..column + count, valid)
+        }
+    }
+}
+
 /// # Safety
 ///
 /// The tile must be valid for the mode.
@@ -34,24 +62,24 @@ pub(super) unsafe fn map<Step: Map, S: Math<F>, F: Float, T: Element<Param = F>>
     mode: &Mode,
 ) {
     let lanes = Vector::<S, F>::LANES;
-    let whole = tile.len / lanes * lanes;
-    let mut row = Run::<T>::first(tile);
-    for _ in 0..tile.rows {
-        let mut run = row;
+    let (vectors, rest) = (tile.len / lanes, tile.len % lanes);
+    let mut run = Run::<T>::first(tile);
+    for row in 0..tile.rows {
+        let mut plane = Plane { simd, mode, run, position: tile.position_of(row) };
         for channel in 0..tile.channels {
             // SAFETY: the channel and every site are in the tile.
             unsafe {
                 let channel = coefficients(simd, tile, channel);
-                for vector in 0..whole / lanes {
-                    Step::write(&Site::new(simd, mode, &run, vector * lanes, lanes), &channel);
+                for vector in 0..vectors {
+                    Step::write(&plane.site(vector, lanes), &channel);
                 }
-                if whole < tile.len {
-                    Step::write(&Site::new(simd, mode, &run, whole, tile.len % lanes), &channel);
+                if rest > 0 {
+                    Step::write(&plane.site(vectors, rest), &channel);
                 }
             }
-            run = run.moved(|arg| tile.operands[arg].channel_stride);
+            plane.run = plane.run.moved(|arg| tile.operands[arg].channel_stride);
         }
-        row = row.moved(|arg| tile.operands[arg].row_stride);
+        run = run.moved(|arg| tile.operands[arg].row_stride);
     }
 }
 
@@ -70,28 +98,26 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
     let (vectors, rest) = (tile.len / lanes, tile.len % lanes);
     let in_rest = Mask::from_bits(simd, (1 << rest) - 1);
     let zero = Vector::splat(simd, 0.0);
-    let mut plane = Run::<T>::first(tile);
+    let mut run = Run::<T>::first(tile);
     for index in 0..tile.channels {
         // SAFETY: the channel is in the tile.
         let channel = unsafe { coefficients(simd, tile, index) };
         let mut sums = Sums { totals: [0.0; 2], lanes: [[zero; 2]; 2], room: PLANAR_RUN };
-        let mut run = plane;
-        for _ in 0..tile.rows {
+        let mut plane = Plane { simd, mode, run, position: 0 };
+        for row in 0..tile.rows {
+            plane.position = tile.position_of(row);
             let mut vector = 0;
             while vector < vectors {
                 let count = (vectors - vector).min(sums.room);
                 // SAFETY: every site is in the tile.
                 unsafe {
                     for _ in 0..count / 2 {
-                        for set in 0..2 {
-                            let at = Site::new(simd, mode, &run, vector * lanes, lanes);
-                            sums.add(set, Step::terms(&at, &channel));
-                            vector += 1;
-                        }
+                        sums.add(0, Step::valid_terms(&plane.site(vector, lanes), &channel));
+                        sums.add(1, Step::valid_terms(&plane.site(vector + 1, lanes), &channel));
+                        vector += 2;
                     }
                     if count % 2 == 1 {
-                        let at = Site::new(simd, mode, &run, vector * lanes, lanes);
-                        sums.add(0, Step::terms(&at, &channel));
+                        sums.add(0, Step::valid_terms(&plane.site(vector, lanes), &channel));
                         vector += 1;
                     }
                 }
@@ -99,19 +125,18 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
             }
             if rest > 0 {
                 // SAFETY: the site is in the tile.
-                let at = unsafe { Site::new(simd, mode, &run, vectors * lanes, rest) };
-                let [u, d] = Step::terms(&at, &channel);
+                let [u, d] = Step::valid_terms(&unsafe { plane.site(vectors, rest) }, &channel);
                 sums.add(1, [in_rest.select(u, zero), in_rest.select(d, zero)]);
                 sums.spend(1);
             }
-            run = run.moved(|arg| tile.operands[arg].row_stride);
+            plane.run = plane.run.moved(|arg| tile.operands[arg].row_stride);
         }
         sums.spend(sums.room);
         for (total, sum) in tile.totals.into_iter().zip(sums.totals) {
             // SAFETY: a planar tile has an f64 per channel in each total.
             unsafe { *total.add(index) += sum };
         }
-        plane = plane.moved(|arg| tile.operands[arg].channel_stride);
+        run = run.moved(|arg| tile.operands[arg].channel_stride);
     }
 }
 

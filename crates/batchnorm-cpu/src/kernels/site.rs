@@ -1,8 +1,10 @@
 //! One vector's place in each tensor: all the memory that a step can touch.
 
+use std::ops::Range;
+
 use batchnorm_core::{Arg, Element, PerTensor};
 
-use super::{Mode, Store, Tile};
+use super::{Mode, Tile};
 use crate::simd::{Float, Mask, Math, Vector, prefetch};
 use crate::tuning::CACHE_LINE;
 
@@ -44,15 +46,17 @@ impl<T> Run<T> {
 }
 
 /// Up to a vector of values, at the same index in each tensor.
-pub(super) struct Site<'a, S, T> {
+pub(super) struct Site<'a, S: Math<F>, F: Float, T> {
     simd: S,
     pub(super) mode: &'a Mode,
     run: &'a Run<T>,
     column: usize,
     count: usize,
+    /// The lanes that are not padding, in a call that has some.
+    valid: Option<Mask<S, F>>,
 }
 
-impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, T> {
+impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
     const LANES: usize = Vector::<S, F>::LANES;
 
     /// The values of `run` in `columns`, which are at most a vector's.
@@ -65,10 +69,19 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, T> {
         simd: S,
         mode: &'a Mode,
         run: &'a Run<T>,
-        column: usize,
-        count: usize,
+        columns: Range<usize>,
+        valid: Option<Mask<S, F>>,
     ) -> Self {
-        Self { simd, mode, run, column, count }
+        Self { simd, mode, run, column: columns.start, count: columns.end - columns.start, valid }
+    }
+
+    /// `value`, with zeros in the lanes that are padding.
+    #[inline(always)]
+    pub(super) fn unless_padding(&self, value: Vector<S, F>) -> Vector<S, F> {
+        match self.valid {
+            Some(valid) => valid.select(value, value.constant(0.0)),
+            None => value,
+        }
     }
 
     #[inline(always)]
@@ -89,15 +102,16 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, T> {
     #[inline(always)]
     pub(super) fn write(&self, tensor: Arg, value: Vector<S, F>) {
         let (to, store) = (self.address(tensor), self.mode.stores[tensor]);
+        if tensor != Arg::Y && !store.wanted {
+            return;
+        }
+        let mut value = self.unless_padding(value);
         // SAFETY: `new` was promised these values, aligned if they are streamed.
         unsafe {
-            if store == Store::Replace {
-                value.store(to, self.count);
-            } else if store == Store::Stream {
-                value.stream(to, self.count);
-            } else if store == Store::Accumulate && tensor != Arg::Y {
-                (value + Vector::load(self.simd, to, self.count)).store(to, self.count);
+            if tensor != Arg::Y && store.accumulate {
+                value = value + Vector::load(self.simd, to, self.count);
             }
+            if store.stream { value.stream(to, self.count) } else { value.store(to, self.count) }
         }
     }
 

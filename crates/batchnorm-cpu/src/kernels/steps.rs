@@ -25,15 +25,25 @@ pub(crate) struct Coefficients<V> {
 /// A step that sums: it gives the `u` and `d` of `Σ u` and `Σ u × d`.
 pub(super) trait Reduce {
     fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
-        at: &Site<S, T>,
+        at: &Site<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) -> [Vector<S, F>; 2];
+
+    /// The terms, with zeros for padding.
+    #[inline(always)]
+    fn valid_terms<S: Math<F>, F: Float, T: Element<Param = F>>(
+        at: &Site<S, F, T>,
+        channel: &Coefficients<Vector<S, F>>,
+    ) -> [Vector<S, F>; 2] {
+        let [u, d] = Self::terms(at, channel);
+        [at.unless_padding(u), at.unless_padding(d)]
+    }
 }
 
 /// A step that writes tensors.
 pub(super) trait Map {
     fn write<S: Math<F>, F: Float, T: Element<Param = F>>(
-        at: &Site<S, T>,
+        at: &Site<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     );
 }
@@ -46,7 +56,7 @@ pub(super) struct GradApply;
 impl Reduce for Moments {
     #[inline(always)]
     fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
-        at: &Site<S, T>,
+        at: &Site<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) -> [Vector<S, F>; 2] {
         [at.read(Arg::X) - channel.center; 2]
@@ -56,7 +66,7 @@ impl Reduce for Moments {
 impl Map for Apply {
     #[inline(always)]
     fn write<S: Math<F>, F: Float, T: Element<Param = F>>(
-        at: &Site<S, T>,
+        at: &Site<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) {
         let z = before_activation(at, channel);
@@ -79,7 +89,7 @@ impl Map for Apply {
 impl Reduce for GradSums {
     #[inline(always)]
     fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
-        at: &Site<S, T>,
+        at: &Site<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) -> [Vector<S, F>; 2] {
         [gradient(at, channel), at.read(Arg::X) - channel.center]
@@ -89,7 +99,7 @@ impl Reduce for GradSums {
 impl Map for GradApply {
     #[inline(always)]
     fn write<S: Math<F>, F: Float, T: Element<Param = F>>(
-        at: &Site<S, T>,
+        at: &Site<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) {
         let g = gradient(at, channel);
@@ -105,7 +115,7 @@ impl Map for GradApply {
 /// `z`.
 #[inline(always)]
 fn before_activation<S: Math<F>, F: Float, T: Element<Param = F>>(
-    at: &Site<S, T>,
+    at: &Site<S, F, T>,
     channel: &Coefficients<Vector<S, F>>,
 ) -> Vector<S, F> {
     let mut offset = channel.offset;
@@ -118,7 +128,7 @@ fn before_activation<S: Math<F>, F: Float, T: Element<Param = F>>(
 /// `g`: `dy` times the activation's derivative.
 #[inline(always)]
 fn gradient<S: Math<F>, F: Float, T: Element<Param = F>>(
-    at: &Site<S, T>,
+    at: &Site<S, F, T>,
     channel: &Coefficients<Vector<S, F>>,
 ) -> Vector<S, F> {
     let dy = at.read(Arg::Dy);

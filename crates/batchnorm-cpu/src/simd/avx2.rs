@@ -146,6 +146,10 @@ math! {
             let high = _mm256_sllv_epi32(bits, cast([23, 22, 21, 20, 19, 18, 17, 16]));
             [cast(low), cast(high)]
         };
+        picked(bits, picks) = {
+            let found = _mm256_and_si256(_mm256_set1_epi32(bits as i32), cast(picks));
+            cast(_mm256_cmpeq_epi32(found, cast(picks)))
+        };
     }
 }
 
@@ -175,6 +179,10 @@ math! {
             let low = _mm256_sllv_epi64(bits, cast([63i64, 62, 61, 60]));
             let high = _mm256_sllv_epi64(bits, cast([59i64, 58, 57, 56]));
             [cast(low), cast(high)]
+        };
+        picked(bits, picks) = {
+            let found = _mm256_and_si256(_mm256_set1_epi64x(bits.into()), cast(picks));
+            cast(_mm256_cmpeq_epi64(found, cast(picks)))
         };
     }
 }

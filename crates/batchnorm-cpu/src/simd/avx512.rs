@@ -7,14 +7,20 @@ use bytemuck::cast;
 use super::{Math, Registers, stream_pieces};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx512(());
+pub(crate) struct Avx512 {
+    // Two constants that the compiler must not see: it would split each masked instruction that
+    // uses one into two plain ones, and the bf16 kernels are bound by their instruction count.
+    high_words: __mmask32,
+    one: i16,
+}
 
 impl Avx512 {
     /// # Safety
     ///
     /// The CPU must have the instructions.
-    pub(crate) const unsafe fn new() -> Self {
-        Self(())
+    #[inline(always)]
+    pub(crate) unsafe fn new() -> Self {
+        std::hint::black_box(Self { high_words: 0xaaaa_aaaa, one: 1 })
     }
 }
 
@@ -71,13 +77,12 @@ impl Registers for Avx512 {
 
     #[inline(always)]
     fn widen_bf16(self, halves: __m512i) -> [__m512i; 2] {
-        const HIGH_WORDS: __mmask32 = 0xaaaa_aaaa;
         let (low, high) = const { (word_indices(0, 1), word_indices(16, 1)) };
         // SAFETY: `self` proves the instruction set.
         unsafe {
             [
-                _mm512_maskz_permutexvar_epi16(HIGH_WORDS, cast(low), halves),
-                _mm512_maskz_permutexvar_epi16(HIGH_WORDS, cast(high), halves),
+                _mm512_maskz_permutexvar_epi16(self.high_words, cast(low), halves),
+                _mm512_maskz_permutexvar_epi16(self.high_words, cast(high), halves),
             ]
         }
     }
@@ -99,7 +104,7 @@ impl Registers for Avx512 {
         unsafe {
             let dropped = _mm512_permutex2var_epi16(low, cast(even), high);
             let kept = _mm512_permutex2var_epi16(low, cast(odd), high);
-            let one = _mm512_set1_epi16(1);
+            let one = _mm512_set1_epi16(self.one);
             // An odd kept part tips a tie upwards.
             let tipped = _mm512_or_si512(dropped, _mm512_and_si512(kept, one));
             let up = _mm512_cmpgt_epu16_mask(tipped, _mm512_set1_epi16(i16::MIN));
@@ -127,6 +132,7 @@ math! {
         select(mask, yes, no) = _mm512_mask_blend_ps(mask, no, yes);
         pack(masks) = _mm512_kunpackw(masks[1].into(), masks[0].into());
         unpack(bits) = [bits as u16, (bits >> 16) as u16];
+        picked(bits, picks) = _mm512_test_epi32_mask(_mm512_set1_epi32(bits as i32), cast(picks));
     }
 }
 
@@ -149,5 +155,6 @@ math! {
         select(mask, yes, no) = _mm512_mask_blend_pd(mask, no, yes);
         pack(masks) = u16::from_le_bytes(masks).into();
         unpack(bits) = (bits as u16).to_le_bytes();
+        picked(bits, picks) = _mm512_test_epi64_mask(_mm512_set1_epi64(bits.into()), cast(picks));
     }
 }

@@ -39,6 +39,9 @@ macro_rules! math {
     (@signature unpack($a:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
         math!(@method unpack($a: u32) -> [$m; 2], $body);
     };
+    (@signature picked($a:ident, $b:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
+        math!(@method picked($a: u32, $b: $r) -> $m, $body);
+    };
     (@signature $name:ident($($a:ident),*) $f:ty, $r:ty, $m:ty, $body:expr) => {
         math!(@method $name($($a: $r),*) -> $r, $body);
     };
@@ -150,13 +153,27 @@ pub(crate) trait Math<F>: Registers {
     fn pack(self, masks: [Self::Mask; 2]) -> u32;
     /// The inverse of `pack`. Higher bits are ignored.
     fn unpack(self, bits: u32) -> [Self::Mask; 2];
+    /// The lanes whose one bit, with the lane read as an integer, is among `bits`.
+    fn picked(self, bits: u32, picks: Self::Register) -> Self::Mask;
 }
 
 /// A type that kernels compute in.
-pub(crate) trait Float: Param {}
+pub(crate) trait Float: Param {
+    /// A lane for [`Math::picked`].
+    fn pick(bit: usize) -> Self;
+}
 
-impl Float for f32 {}
-impl Float for f64 {}
+impl Float for f32 {
+    fn pick(bit: usize) -> Self {
+        Self::from_bits(1 << bit)
+    }
+}
+
+impl Float for f64 {
+    fn pick(bit: usize) -> Self {
+        Self::from_bits(1 << bit)
+    }
+}
 
 #[inline(always)]
 pub(crate) const fn two_to(power: i64) -> f64 {

@@ -93,6 +93,7 @@ math! {
             let [low, high] = cast(SINGLE_BITS);
             [vtstq_u32(vdupq_n_u32(bits), low), vtstq_u32(vdupq_n_u32(bits), high)]
         };
+        picked(bits, picks) = vtstq_u32(vdupq_n_u32(bits), cast(picks));
     }
 }
 
@@ -121,5 +122,6 @@ math! {
             let [low, high] = cast(DOUBLE_BITS);
             [vtstq_u64(vdupq_n_u64(bits.into()), low), vtstq_u64(vdupq_n_u64(bits.into()), high)]
         };
+        picked(bits, picks) = vtstq_u64(vdupq_n_u64(bits.into()), cast(picks));
     }
 }

@@ -58,6 +58,7 @@ macro_rules! portable {
                 pack(masks) =
                     masks.as_flattened().iter().rfold(0, |bits, &set| bits << 1 | u32::from(set));
                 unpack(bits) = from_fn(|half| from_fn(|i| bits >> (half * $lanes + i) & 1 == 1));
+                picked(bits, picks) = picks.map(|pick| pick.to_bits() as u32 & bits != 0);
             }
         }
     };

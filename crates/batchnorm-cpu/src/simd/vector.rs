@@ -219,6 +219,13 @@ impl<S: Math<F>, F: Float> Mask<S, F> {
         Self { simd, registers: simd.unpack(bits) }
     }
 
+    /// The mask in which each lane is the one of `bits` that its [pick](Float::pick) names.
+    #[inline(always)]
+    pub(crate) fn picked(bits: u32, picks: Vector<S, F>) -> Self {
+        let Vector { simd, registers: [low, high] } = picks;
+        Self { simd, registers: [simd.picked(bits, low), simd.picked(bits, high)] }
+    }
+
     #[inline(always)]
     pub(crate) fn to_bits(self) -> u32 {
         self.simd.pack(self.registers)

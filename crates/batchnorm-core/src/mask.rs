@@ -1,0 +1,77 @@
+//! Which values of a padded batch count.
+
+use crate::{Arg, Invalid, Layout};
+
+/// The [mask](crate::Op::mask) or the [lengths](crate::Op::lengths) of a host call. It covers the
+/// *positions*: the indices of the non-channel axes, in row-major order.
+#[derive(Clone, Copy, Debug)]
+pub enum Validity<'a> {
+    /// A byte per position, nonzero where it is valid.
+    Flags(&'a [u8]),
+    /// The valid prefix of each line of positions.
+    Lengths {
+        /// One per sample of the batch.
+        lengths: &'a [u64],
+        /// The lines of a sample: the product of the axes between the batch and the last.
+        lines: usize,
+        /// The positions of a line: the size of the last non-channel axis.
+        line: usize,
+    },
+}
+
+/// The sizes of the first non-channel axis, of those in the middle together, and of the last.
+pub(crate) fn sequence_shape(x: &Layout) -> Result<[usize; 3], Invalid> {
+    let axes = x.dims().iter().enumerate().filter(|&(axis, _)| axis != x.channel_axis());
+    let mut sizes = axes.map(|(_, &size)| size);
+    match (sizes.next(), sizes.next_back()) {
+        (Some(batch), Some(line)) => Ok([batch, sizes.product(), line]),
+        _ => Err(Invalid::NoSequenceAxis { dims: x.dims().to_vec() }),
+    }
+}
+
+impl Validity<'_> {
+    /// Reads whichever of the two arguments has an address.
+    ///
+    /// # Safety
+    ///
+    /// That must be a host address, readable for the result's lifetime, of a buffer that was
+    /// validated for `x`.
+    pub(crate) unsafe fn read(x: &Layout, address: impl Fn(Arg) -> *const u8) -> Option<Self> {
+        let (flags, lengths) = (address(Arg::Mask), address(Arg::Lengths));
+        if !flags.is_null() {
+            // SAFETY: the caller's.
+            return Some(Self::Flags(unsafe {
+                std::slice::from_raw_parts(flags, x.values_per_channel())
+            }));
+        }
+        if lengths.is_null() {
+            return None;
+        }
+        let [batch, lines, line] = sequence_shape(x).ok()?;
+        // SAFETY: the caller's.
+        let lengths = unsafe { std::slice::from_raw_parts(lengths.cast(), batch) };
+        Some(Self::Lengths { lengths, lines, line })
+    }
+
+    /// The valid values in each channel.
+    pub fn count(&self) -> usize {
+        match *self {
+            // Short sums fit a byte, so they vectorise a full register at a time.
+            Self::Flags(flags) => flags
+                .chunks(128)
+                .map(|chunk| usize::from(chunk.iter().map(|&flag| u8::from(flag != 0)).sum::<u8>()))
+                .sum(),
+            Self::Lengths { lengths, lines, .. } => lengths.iter().sum::<u64>() as usize * lines,
+        }
+    }
+
+    pub(crate) fn check(&self) -> Result<(), Invalid> {
+        let Self::Lengths { lengths, line, .. } = *self else { return Ok(()) };
+        match lengths.iter().position(|&length| length > line as u64) {
+            Some(index) => {
+                Err(Invalid::SequenceLength { index, limit: line, actual: lengths[index] })
+            }
+            None => Ok(()),
+        }
+    }
+}

@@ -1,0 +1,90 @@
+//! No executor or thread count changes a bit.
+
+use batchnorm_core::{Activation, Element, Format, Layout, bf16};
+use batchnorm_cpu::{Executor, Native, Serial};
+
+use crate::each_isa;
+use crate::step::{Inputs, Padding};
+
+/// A thread of its own for each worker.
+#[derive(Debug)]
+struct Threads(usize);
+
+impl Executor for Threads {
+    fn workers(&self) -> usize {
+        self.0
+    }
+
+    fn run(&self, workers: usize, work: &(dyn Fn(usize) + Sync)) {
+        std::thread::scope(|scope| {
+            (0..workers).for_each(|worker| drop(scope.spawn(move || work(worker))))
+        });
+    }
+}
+
+/// Starts these workers in turn, whatever it is asked for.
+#[derive(Debug)]
+struct Wayward(&'static [usize]);
+
+impl Executor for Wayward {
+    fn workers(&self) -> usize {
+        8
+    }
+
+    fn run(&self, _: usize, work: &(dyn Fn(usize) + Sync)) {
+        self.0.iter().for_each(|&worker| work(worker));
+    }
+}
+
+/// Channel 1 needs a second sweep, and the last channel needs f64.
+fn inputs<T: Element>(dims: &[usize], formats: [Format; 2]) -> Inputs<T> {
+    let [layout, other] = formats.map(|format| Layout::dense(dims, 1, format).unwrap());
+    let mut inputs = Inputs::<T>::new(layout, other, Activation::Relu);
+    let first_of = |channel: usize| {
+        let index: Vec<_> =
+            (0..dims.len()).map(|axis| if axis == 1 { channel } else { 0 }).collect();
+        layout.offset(&index)
+    };
+    if dims[1] > 40 {
+        inputs.x[first_of(1).unwrap()] = T::from_f64(1e4);
+        inputs.x[first_of(dims[1] - 1).unwrap()] = T::from_f64(1e30);
+    }
+    inputs
+}
+
+fn same_bits<T: Element>(native: &Native, dims: &[usize], formats: [Format; 2]) {
+    let inputs = inputs::<T>(dims, formats);
+    let alone = inputs.train(&native.clone().with_executor(Serial), Padding::None).unwrap();
+    let counts = [2, 3, 8, 64].map(|threads| native.clone().with_executor(Threads(threads)));
+    let wayward =
+        [&[][..], &[7, 7, 99, 3]].map(|workers| native.clone().with_executor(Wayward(workers)));
+    for native in counts.iter().chain(&wayward).chain([native]) {
+        let outputs = inputs.train(native, Padding::None).unwrap();
+        assert!(outputs.bits() == alone.bits(), "{} {dims:?} {formats:?} on {native:?}", T::DTYPE);
+    }
+}
+
+#[test]
+fn every_thread_count_gives_the_same_bits() {
+    use Format::{Blocked, ChannelsFirst as First, ChannelsLast as Last};
+    for native in each_isa() {
+        same_bits::<f32>(&native, &[65537, 3], [Last; 2]);
+        same_bits::<f32>(&native, &[517, 2050], [Last; 2]);
+        same_bits::<f32>(&native, &[3, 1, 400_003], [First; 2]);
+        same_bits::<f32>(&native, &[9, 67, 1031], [First; 2]);
+        same_bits::<f32>(&native, &[9, 67, 1031], [First, Last]);
+        same_bits::<f32>(&native, &[9, 67, 1031], [Last, First]);
+        same_bits::<f64>(&native, &[5, 45, 29, 29], [Blocked(16); 2]);
+        same_bits::<bf16>(&native, &[33, 500, 7, 7], [First; 2]);
+    }
+}
+
+#[test]
+fn callers_inside_a_rayon_pool_neither_block_nor_mix() {
+    use rayon::prelude::*;
+    let inputs = inputs::<f32>(&[8, 48, 500], [Format::ChannelsLast; 2]);
+    let alone = inputs.train(&Native::new().with_executor(Serial), Padding::None).unwrap();
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(4).build().unwrap();
+    let same = |_| inputs.train(&Native::new(), Padding::None).unwrap().bits() == alone.bits();
+    assert!(pool.install(|| (0..64).into_par_iter().all(same)));
+}

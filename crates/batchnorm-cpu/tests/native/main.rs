@@ -1,0 +1,12 @@
+//! The native backend through its public interface.
+
+mod conformance;
+mod executors;
+mod padding;
+mod step;
+
+use batchnorm_cpu::{Isa, Native};
+
+fn each_isa() -> impl Iterator<Item = Native> {
+    Isa::available().map(|isa| Native::new().with_isa(isa).unwrap())
+}
