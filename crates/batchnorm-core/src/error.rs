@@ -23,6 +23,9 @@ pub enum Error {
         /// What it reported.
         message: String,
     },
+    /// The ranks of a synchronised call could not merge their statistics.
+    #[error(transparent)]
+    Sync(#[from] SyncError),
     /// Memory could not be had.
     #[error("cannot allocate {bytes} bytes")]
     OutOfMemory {
@@ -70,6 +73,12 @@ pub enum Invalid {
     Missing { arg: Arg, why: &'static str },
     #[error("{pass} takes no {arg}")]
     Unexpected { arg: Arg, pass: Pass },
+    #[error("expected a {expected} op, got {actual}")]
+    Pass { expected: Pass, actual: Pass },
+    #[error("expected {expected} channels, got {actual}")]
+    Channels { expected: usize, actual: usize },
+    #[error("{name} of channel {channel} must be {expected}, got {actual}")]
+    ChannelValue { name: &'static str, channel: usize, expected: &'static str, actual: f64 },
     #[error("{arg} was given twice")]
     Repeated { arg: Arg },
     #[error("give a mask or lengths, not both")]
@@ -96,6 +105,21 @@ pub enum Invalid {
     NotCompiled { backend: &'static str, feature: &'static str },
     #[error("the global context is already in use: install one before the first call")]
     GlobalInUse,
+}
+
+/// Why the ranks of a synchronised call could not go on together.
+#[derive(Clone, Debug, PartialEq, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum SyncError {
+    #[error("the exchange between the ranks failed: {message}")]
+    Exchange { message: String },
+    #[error("rank {rank} has {actual} channels, but this rank has {expected}")]
+    Channels { rank: usize, expected: usize, actual: usize },
+    #[error("rank {rank} gave this call up: its own error says why")]
+    Abandoned { rank: usize },
+    #[error("rank {rank} is in another call than this rank")]
+    OutOfStep { rank: usize },
 }
 
 /// One backend's "no".

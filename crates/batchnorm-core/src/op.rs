@@ -359,7 +359,7 @@ impl<'a> Op<'a> {
     }
 
     #[inline(always)]
-    fn bind(&mut self, arg: Arg, buffer: Buffer<'a>, access: Access) {
+    pub(crate) fn bind(&mut self, arg: Arg, buffer: Buffer<'a>, access: Access) {
         self.declare(arg, access);
         self.buffers[arg as usize] = Some(buffer);
     }
@@ -391,6 +391,11 @@ impl<'a> Op<'a> {
                 self.tensor(Arg::Dy, dy.0, Access::Read).dx(dy)
             }
         }
+    }
+
+    /// What it computes.
+    pub fn pass(&self) -> Pass {
+        self.pass
     }
 
     pub(crate) fn dtype(&self) -> DType {

@@ -1,6 +1,6 @@
 //! What a training forward pass leaves for backward.
 
-use crate::{Activation, Arg, Buffer, BufferMut, DType, Invalid, Layout, Param};
+use crate::{Activation, Arg, Buffer, BufferMut, DType, Invalid, Layout, Moments, Param};
 use crate::{Problem, Result, Tag, try_resize};
 
 /// The per-channel arrays of saved statistics, in the order in which they are stored.
@@ -41,11 +41,22 @@ impl Saved {
         Self::default()
     }
 
-    /// One of the arrays. `None` before a forward call, or if its parameters were not `P`.
+    /// One of the arrays. `None` before a forward call, if its parameters were not `P`, or if it
+    /// left [moments](Self::moments).
     pub fn array<P: Param>(&self, array: SavedArray) -> Option<&[P]> {
-        let origin = self.origin.as_ref().filter(|origin| origin.dtype.param() == P::DTYPE)?;
+        let origin = self.fused_origin().filter(|origin| origin.dtype.param() == P::DTYPE)?;
         let channels = origin.layout.channels();
         Some(&bytemuck::cast_slice(&self.statistics)[array as usize * channels..][..channels])
+    }
+
+    /// What a synchronised forward call leaves in place of the arrays: the joined batch's moments.
+    pub fn moments(&self) -> Option<&[Moments]> {
+        self.origin.as_ref()?.moments.as_deref()
+    }
+
+    /// The call that filled the arrays.
+    fn fused_origin(&self) -> Option<&Origin> {
+        self.origin.as_ref().filter(|origin| origin.moments.is_none())
     }
 
     /// Makes room for a forward call of `problem`. Returns the statistics and the attachment.
@@ -71,6 +82,8 @@ pub(crate) struct Origin {
     pub(crate) activation: Activation,
     inputs: [bool; Self::INPUTS.len()],
     masked: bool,
+    /// What a [split](crate::Split) call normalised by.
+    pub(crate) moments: Option<Vec<Moments>>,
 }
 
 impl Origin {
@@ -85,6 +98,7 @@ impl Origin {
             activation: forward.activation(),
             inputs: Self::INPUTS.map(|(arg, _)| forward.has(arg)),
             masked: forward.padding().is_some(),
+            moments: None,
         }
     }
 
@@ -187,7 +201,7 @@ impl<'a> SavedRef<'a> {
 impl<'a> From<&'a Saved> for SavedRef<'a> {
     fn from(saved: &'a Saved) -> Self {
         let origin = saved.origin.as_ref();
-        let statistics = origin.map(|origin| match origin.dtype.param() {
+        let statistics = saved.fused_origin().map(|origin| match origin.dtype.param() {
             DType::F64 => (&saved.statistics).into(),
             _ => bytemuck::cast_slice::<_, f32>(&saved.statistics).into(),
         });

@@ -75,7 +75,7 @@ impl Op<'_> {
     }
 
     #[inline]
-    fn check_buffer(&self, arg: Arg, buffer: &Buffer) -> Result<(), Invalid> {
+    pub(crate) fn check_buffer(&self, arg: Arg, buffer: &Buffer) -> Result<(), Invalid> {
         let channels = self.x.layout().channels();
         let param = Scalar::from(self.dtype().param());
         let records = |bytes| (DType::F64.into(), Some(channels * (bytes / size_of::<f64>())));
@@ -104,7 +104,11 @@ impl Op<'_> {
             None if needed => Err(Invalid::Missing { arg, why }),
             _ => Ok(()),
         };
-        require(self.pass == Pass::Backward, Arg::Saved, "no forward call has filled it")?;
+        let why = match self.origin {
+            Some(_) => "forward was synchronised, so backward must be too",
+            None => "no forward call has filled it",
+        };
+        require(self.pass == Pass::Backward, Arg::Saved, why)?;
         let gated = self.pass.is_backward() && self.activation.gates_from_output();
         require(gated, Arg::Y, "backward reads the activation's derivative from the output")?;
         let cumulative = matches!(self.update, Some((Momentum::Cumulative, _)));
@@ -199,7 +203,7 @@ pub(crate) fn check_memory(
 
 /// Whether a pass accepts an argument with this access.
 #[inline]
-fn takes(pass: Pass, arg: Arg, access: Access) -> bool {
+pub(crate) fn takes(pass: Pass, arg: Arg, access: Access) -> bool {
     let gives_y = matches!(pass, Pass::Inference | Pass::Forward | Pass::Apply);
     match arg {
         // Only the constructors bind these.

@@ -140,6 +140,15 @@ impl<P: Param> BatchNorm<P> {
 
     /// Normalises `x` by its own statistics, and updates the running ones.
     pub fn train<T: Element<Param = P>>(&mut self, x: &[T], layout: &Layout) -> Result<Trained<T>> {
+        self.train_by(run, x, layout)
+    }
+
+    pub(crate) fn train_by<T: Element<Param = P>>(
+        &mut self,
+        run: impl FnOnce(Op) -> Result<()>,
+        x: &[T],
+        layout: &Layout,
+    ) -> Result<Trained<T>> {
         let x = View::new(x, layout)?;
         let (mut y, mut saved) = (Tensor::zeros_like(layout)?, Saved::new());
         run(self.train_op(x, y.view_mut()).save(&mut saved))?;
@@ -149,6 +158,16 @@ impl<P: Param> BatchNorm<P> {
     /// The gradients of [`Self::train`], from its `x`, its result, and `dy` in the layout of its `y`.
     pub fn backward<T: Element<Param = P>>(
         &self,
+        x: &[T],
+        dy: &[T],
+        trained: &Trained<T>,
+    ) -> Result<Gradients<T>> {
+        self.backward_by(run, x, dy, trained)
+    }
+
+    pub(crate) fn backward_by<T: Element<Param = P>>(
+        &self,
+        run: impl FnOnce(Op) -> Result<()>,
         x: &[T],
         dy: &[T],
         trained: &Trained<T>,
@@ -212,11 +231,11 @@ impl<P: Param> BatchNorm<P> {
         Ok(self.complete(Op::frozen_backward(x, dy, &running.mean, &running.variance)))
     }
 
-    fn complete<'a>(&'a self, op: Op<'a>) -> Op<'a> {
+    pub(crate) fn complete<'a>(&'a self, op: Op<'a>) -> Op<'a> {
         with_affine(op.epsilon(self.epsilon).activation(self.activation), &self.scale, &self.shift)
     }
 
-    fn required_running(&self) -> Result<&RunningStatistics<P>, Invalid> {
+    pub(crate) fn required_running(&self) -> Result<&RunningStatistics<P>, Invalid> {
         let why = "the layer keeps no running statistics";
         self.running.as_ref().ok_or(Invalid::Missing { arg: Arg::RunningMean, why })
     }

@@ -2,20 +2,25 @@
 
 mod context;
 mod layer;
+mod population;
 mod registry;
 mod scratch;
+mod sync;
 mod tensor;
 
 pub use batchnorm_core::{
     Access, Activation, Arg, Backend, Buffer, BufferMut, Cache, CacheStats, DType, Device, Dy,
     Element, Error, Estimator, Format, Grad, GradSums, Invalid, Layout, MAX_RANK, Moments,
     Momentum, Op, Param, Pass, Plan, Preset, Problem, Reason, Refusal, Result, Running, Saved,
-    SavedArray, SavedMut, SavedRef, Scalar, Stored, Stream, Tag, View, ViewMut, bf16, f16,
+    SavedArray, SavedMut, SavedRef, Scalar, Stored, Stream, SyncError, Tag, View, ViewMut, bf16,
+    f16,
 };
 pub use batchnorm_cpu::{Executor, Isa, Native, Rayon, Serial};
 pub use context::{BackendInfo, Context, ContextBuilder, Explanation};
 pub use layer::{BatchNorm, Config, Gradients, RunningStatistics, Trained};
-pub use tensor::Tensor;
+pub use population::Population;
+pub use sync::{Collective, ExchangeError, SyncGroup};
+pub use tensor::{Tensor, advise_huge_pages};
 
 /// Runs a call on the [global context](Context::global).
 ///

@@ -1,0 +1,153 @@
+//! A training pass taken apart, so that what its first step measures can be merged with more.
+
+use crate::op::Receiver;
+use crate::validate::takes;
+use crate::{Access, Activation, Arg, Device, Element, GradSums, Invalid, Moments, Op, Pass};
+use crate::{Reason, Result, Stored, with_element};
+
+/// What the first step of a pass finds out about one channel: [`Moments`] or [`GradSums`].
+pub trait Record: Stored + Default {
+    /// The pass.
+    const PASS: Pass;
+    /// Its two steps.
+    const STEPS: [Pass; 2];
+    /// The argument that carries these records from one step to the other.
+    const ARG: Arg;
+
+    /// The record of both sets of values together.
+    #[must_use]
+    fn merge(self, other: Self) -> Self;
+}
+
+impl Record for Moments {
+    const PASS: Pass = Pass::Forward;
+    const STEPS: [Pass; 2] = [Pass::Moments, Pass::Apply];
+    const ARG: Arg = Arg::Moments;
+
+    fn merge(self, other: Self) -> Self {
+        self.merge(other)
+    }
+}
+
+impl Record for GradSums {
+    const PASS: Pass = Pass::Backward;
+    const STEPS: [Pass; 2] = [Pass::GradSums, Pass::GradApply];
+    const ARG: Arg = Arg::GradSums;
+
+    fn merge(self, other: Self) -> Self {
+        self.merge(other)
+    }
+}
+
+/// A host [`Op::forward`] or [`Op::backward`], with all its options, as two steps.
+///
+/// Run [`first`](Self::first), then [`second`](Self::second), then call [`finish`](Self::finish).
+/// The first step writes none of the op's outputs. What a split forward call
+/// [saves](Op::save) is for a split backward call.
+#[derive(Debug)]
+pub struct Split<'a, R> {
+    whole: Op<'a>,
+    own: Vec<R>,
+}
+
+impl<'a, R: Record> Split<'a, R> {
+    /// Takes `whole` apart. The steps check their own arguments, like any op.
+    pub fn new(mut whole: Op<'a>) -> Result<Self> {
+        if whole.pass != R::PASS {
+            return Err(Invalid::Pass { expected: R::PASS, actual: whole.pass }.into());
+        }
+        if whole.x.device() != Device::Host {
+            return Err(Reason::Device(whole.x.device()).from_backend("a split pass"));
+        }
+        if R::PASS == Pass::Backward {
+            let why = "backward is synchronised only if forward was, and saved into a `Saved`";
+            let moments = whole.origin.and_then(|origin| origin.moments.as_ref());
+            let moments = moments.ok_or(Invalid::Missing { arg: Arg::Moments, why })?;
+            whole.bind(Arg::Moments, moments.into(), Access::Read);
+            for arg in [Arg::DScale, Arg::DShift] {
+                whole.buffers[arg as usize].map_or(Ok(()), |it| whole.check_buffer(arg, &it))?;
+            }
+        } else if whole.buffers[Arg::Saved as usize].is_some() {
+            let why = "merged moments are kept in a `Saved`, and not in lent memory";
+            return Err(Invalid::Missing { arg: Arg::Saved, why }.into());
+        }
+        let mut own = Vec::new();
+        crate::try_resize(&mut own, whole.x.layout().channels())?;
+        Ok(Self { whole, own })
+    }
+
+    /// The step that fills [`Self::own`].
+    pub fn first(&mut self) -> Op<'_> {
+        let [pass, _] = R::STEPS;
+        let mut op =
+            self.whole.step(pass, |arg, access| access == Access::Read && takes(pass, arg, access));
+        (op.in_place, op.update) = (false, None);
+        if pass == Pass::Moments {
+            op.activation = Activation::Identity;
+        }
+        op.bind(R::ARG, crate::BufferMut::from(&mut self.own).0, Access::Write);
+        op
+    }
+
+    /// This call's own record of each channel.
+    pub fn own(&self) -> &[R] {
+        &self.own
+    }
+
+    /// The step that writes the tensors and the running statistics, from `merged` records.
+    pub fn second<'s>(&'s mut self, merged: &'s [R]) -> Op<'s> {
+        let is_left = |arg| match arg {
+            Arg::Saved => true,
+            Arg::DScale | Arg::DShift => R::PASS == Pass::Backward,
+            _ => false,
+        };
+        let mut op = self.whole.step(R::STEPS[1], |arg, _| !is_left(arg));
+        op.bind(R::ARG, merged.into(), Access::Read);
+        if let Some(Receiver::Saved(saved)) = &mut self.whole.receiver {
+            op.receiver = Some(Receiver::Saved(saved));
+        }
+        op
+    }
+
+    /// Ends the pass. Forward saves `merged`. Backward gives `dscale` and `dshift` from its own
+    /// values alone.
+    pub fn finish(self, merged: Vec<R>) {
+        let Self { whole, own } = self;
+        if R::PASS == Pass::Backward {
+            let sums = bytemuck::cast_slice::<R, GradSums>(&own).iter();
+            whole.store_gradient(Arg::DScale, sums.clone().map(|sums| sums.dscale));
+            whole.store_gradient(Arg::DShift, sums.map(|sums| sums.dshift));
+        } else if let Some(Receiver::Saved(saved)) = whole.receiver
+            && let Some(origin) = &mut saved.origin
+        {
+            origin.moments = Some(bytemuck::cast_vec(merged));
+        }
+    }
+}
+
+impl<'a> Op<'a> {
+    /// Another pass on some of this op's arguments. The caller sees to it that this op is not used
+    /// meanwhile.
+    fn step(&self, pass: Pass, keeps: impl Fn(Arg, Access) -> bool) -> Op<'a> {
+        let mut op = Op { pass, receiver: None, ..*self };
+        for &arg in Arg::ALL {
+            if op.accesses[arg as usize].is_some_and(|access| !keeps(arg, access)) {
+                (op.accesses[arg as usize], op.buffers[arg as usize]) = (None, None);
+            }
+        }
+        op
+    }
+
+    fn store_gradient(&self, arg: Arg, sums: impl Iterator<Item = f64>) {
+        let Some(buffer) = self.buffers[arg as usize] else { return };
+        let accumulates = self.accesses[arg as usize] == Some(Access::Accumulate);
+        with_element!(self.dtype().param(), P => for (channel, sum) in sums.enumerate() {
+            // SAFETY: `Split::new` found it to be an aligned host output with a `P` per channel.
+            unsafe {
+                let place = buffer.address().cast::<P>().cast_mut().add(channel);
+                let old = if accumulates { Element::to_f64(*place) } else { 0.0 };
+                place.write(Element::from_f64(old + sum));
+            }
+        });
+    }
+}

@@ -1,0 +1,123 @@
+//! Recalibration: the exact statistics of a whole data set, in place of a moving average.
+
+use batchnorm_core::{
+    Element, Estimator, Invalid, Layout, Moments, Op, Param, Result, Split, View,
+};
+
+use crate::{BatchNorm, Context, RunningStatistics, Tensor};
+
+/// The moments of every value seen so far, in f64. Each value weighs the same, whatever its batch,
+/// and the spread between batches counts.
+///
+/// ```
+/// use batchnorm::{BatchNorm, Layout, Population, Preset};
+///
+/// let (mut layer, mut population) = (BatchNorm::with_config(1, Preset::ONNX), Population::new(1));
+/// for batch in [&[1f32][..], &[2., 3., 4.]] {
+///     layer.observe(&mut population, batch, &Layout::channels_first(&[batch.len(), 1])?)?;
+/// }
+/// layer.recalibrate(&population)?;
+/// let running = layer.running.unwrap();
+/// assert_eq!((running.mean[0], running.variance[0]), (2.5, 1.25));
+/// # Ok::<(), batchnorm::Error>(())
+/// ```
+#[derive(Clone, Debug, PartialEq)]
+pub struct Population {
+    moments: Vec<Moments>,
+    batches: u64,
+}
+
+impl Population {
+    /// One that has seen nothing.
+    pub fn new(channels: usize) -> Self {
+        Self { moments: vec![Moments::default(); channels], batches: 0 }
+    }
+
+    /// Each channel's moments so far.
+    pub fn moments(&self) -> &[Moments] {
+        &self.moments
+    }
+
+    /// Takes in a batch by its moments, from [`Op::moments`] or [`Saved::moments`](crate::Saved::moments).
+    pub fn add(&mut self, batch: &[Moments]) -> Result<()> {
+        check_channels(self.moments.len(), batch.len())?;
+        self.moments.iter_mut().zip(batch).for_each(|(all, &batch)| *all = all.merge(batch));
+        self.batches += u64::from(batch.iter().any(|batch| batch.count > 0.0));
+        Ok(())
+    }
+
+    /// Runs a host [`Op::forward`] on the [global context](Context::global), and takes in the batch
+    /// that it measures.
+    pub fn run(&mut self, op: Op) -> Result<()> {
+        self.run_on(Context::global()?, op)
+    }
+
+    /// [`Self::run`] on another context.
+    pub fn run_on(&mut self, context: &Context, op: Op) -> Result<()> {
+        let mut split = Split::<Moments>::new(op)?;
+        check_channels(self.moments.len(), split.own().len())?;
+        context.run(split.first())?;
+        let batch = split.own().to_vec();
+        context.run(split.second(&batch))?;
+        self.add(&batch)?;
+        split.finish(batch);
+        Ok(())
+    }
+
+    /// The mean and variance of all the values. It fails if there are too few for the estimator, or
+    /// if a channel's are not finite in `P`.
+    pub fn statistics<P: Param>(&self, estimator: Estimator) -> Result<RunningStatistics<P>> {
+        let (lost_degrees, enough) = match estimator {
+            Estimator::Biased => (0.0, "1 or more"),
+            Estimator::Unbiased => (1.0, "2 or more for an unbiased variance"),
+        };
+        let estimate = |(channel, all): (usize, &Moments)| {
+            let wrong =
+                |name, expected, actual| Invalid::ChannelValue { name, channel, expected, actual };
+            let finite = |name, value: f64| match P::from_f64(value) {
+                rounded if rounded.to_f64().is_finite() => Ok(rounded),
+                _ => Err(wrong(name, "finite in the parameter type", value)),
+            };
+            if all.count <= lost_degrees {
+                return Err(wrong("the number of values", enough, all.count));
+            }
+            let variance = all.variance * (all.count / (all.count - lost_degrees));
+            Ok((finite("the mean", all.mean)?, finite("the variance", variance)?))
+        };
+        let (mean, variance) =
+            self.moments.iter().enumerate().map(estimate).collect::<Result<_, _>>()?;
+        Ok(RunningStatistics { mean, variance, batches: self.batches })
+    }
+
+    pub(crate) fn with_moments(&self, moments: Vec<Moments>) -> Self {
+        Self { moments, batches: self.batches }
+    }
+}
+
+pub(crate) fn check_channels(expected: usize, actual: usize) -> Result<()> {
+    if expected == actual { Ok(()) } else { Err(Invalid::Channels { expected, actual }.into()) }
+}
+
+impl<P: Param> BatchNorm<P> {
+    /// Adds `x` to the population. Returns the `y` of training, for the layers that follow, and
+    /// leaves the running statistics alone.
+    pub fn observe<T: Element<Param = P>>(
+        &self,
+        population: &mut Population,
+        x: &[T],
+        layout: &Layout,
+    ) -> Result<Tensor<T>> {
+        let x = View::new(x, layout)?;
+        let mut y = Tensor::zeros_like(layout)?;
+        population.run(self.complete(Op::forward(x, y.view_mut())))?;
+        Ok(y)
+    }
+
+    /// Replaces the running statistics with the population's [statistics](Population::statistics),
+    /// by the layer's estimator. On an error the layer is unchanged.
+    pub fn recalibrate(&mut self, population: &Population) -> Result<()> {
+        check_channels(self.required_running()?.mean.len(), population.moments.len())?;
+        self.running = Some(population.statistics(self.estimator)?);
+        Ok(())
+    }
+}
