@@ -6,6 +6,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
+from functools import partial
 from typing import Any
 
 import torch
@@ -27,6 +28,7 @@ RETRIES = 16
 
 batch_norm_backward = torch.ops.aten.native_batch_norm_backward.default
 relu_backward = torch.ops.aten.threshold_backward.grad_input
+compile_static = partial(torch.compile, dynamic=False, fullgraph=True)
 
 
 def arrange(flat: torch.Tensor, row: Json) -> torch.Tensor:
@@ -125,11 +127,7 @@ class Compiled(Eager):
         inputs = *(self.buffers[name] for name in ("x", "scale", "shift")), mean, variance
         # Unlike `native_batch_norm`, this form declares that it updates the running statistics.
         operator = torch.ops.aten._native_batch_norm_legit.default
-        compiled = torch.compile(
-            lambda *inputs: operator(*inputs, training, MOMENTUM, EPSILON),
-            dynamic=False,
-            fullgraph=True,
-        )
+        compiled = compile_static(lambda *inputs: operator(*inputs, training, MOMENTUM, EPSILON))
 
         def call() -> None:
             self.allocated.pop("y", None)
@@ -139,10 +137,8 @@ class Compiled(Eager):
 
     def backward(self, mean: torch.Tensor, variance: torch.Tensor, *, training: bool) -> Call:
         inputs = *(self.buffers[name] for name in ("dy", "x", "scale")), mean, variance
-        compiled = torch.compile(
-            lambda *inputs: batch_norm_backward(*inputs, training, EPSILON, ALL_GRADIENTS),
-            dynamic=False,
-            fullgraph=True,
+        compiled = compile_static(
+            lambda *inputs: batch_norm_backward(*inputs, training, EPSILON, ALL_GRADIENTS)
         )
 
         def call() -> None:

@@ -1,6 +1,7 @@
 //! The memory that all contenders share, so that they run on the very same data and pages.
 
 use std::fs::File;
+use std::ops::Range;
 use std::os::fd::{AsRawFd, RawFd};
 
 use anyhow::{Context, Result};
@@ -15,6 +16,9 @@ use crate::job::{Job, PER_CHANNEL, Place, Pool};
 /// The inputs repeat after this many random values, since copying is much quicker than drawing. It
 /// is a prime, so that no channel or tensor lines up with another.
 const PERIOD: usize = 1_000_003;
+
+/// The range of the inputs. It is off centre, so that leaving out a mean gives a wrong result.
+const INPUTS: Range<f64> = -1.5..2.5;
 
 /// A process's mapping of the two pools.
 ///
@@ -105,16 +109,21 @@ impl Arena {
     fn load_as<T: Element>(&mut self, job: &Job) {
         self.fill_inputs::<T>(job.extent[Pool::Inputs as usize]);
         let mut rng = Rng::with_seed(1);
+        let deviation = (INPUTS.end - INPUTS.start) / 12f64.sqrt();
         for layer in &job.layers {
             for (arg, place) in PER_CHANNEL.iter().filter_map(|&arg| Some((arg, layer.place(arg)?)))
             {
-                // The scale is below the deviation, so that calls in place do not grow to infinity.
+                // Calls in place feed on their own output. It must neither grow to infinity nor, in
+                // backward, which has no shift, decay to subnormal numbers.
                 let (low, high) = match arg {
+                    Arg::Scale if matches!(layer.original, Some((Arg::Dy, _))) => {
+                        (deviation, deviation)
+                    }
                     Arg::Scale => (0.75, 1.0),
                     Arg::Variance | Arg::RunningVariance => (1.0, 2.0),
                     _ => (-0.5, 0.5),
                 };
-                let draw = || T::Param::from_f64(low + (high - low) * rng.f64());
+                let draw = || T::Param::from_f64(uniform(&mut rng, low..high));
                 self.write(place).fill_with(draw);
             }
             if let Some((input, original)) = layer.original {
@@ -132,9 +141,8 @@ impl Arena {
         let values = self.write::<T>(Place { pool: Pool::Inputs, offset: 0, bytes });
         let mut done = filled / size_of::<T>();
         if done == 0 {
-            // Off centre, so that leaving out a mean gives a visibly wrong result.
             let mut rng = Rng::with_seed(0);
-            values[..PERIOD].fill_with(|| T::from_f64(4.0 * rng.f64() - 1.5));
+            values[..PERIOD].fill_with(|| T::from_f64(uniform(&mut rng, INPUTS)));
             done = PERIOD;
         }
         while done < values.len() {
@@ -145,6 +153,10 @@ impl Arena {
         }
         self.filled = (T::DTYPE, filled.max(bytes));
     }
+}
+
+fn uniform(rng: &mut Rng, range: Range<f64>) -> f64 {
+    range.start + (range.end - range.start) * rng.f64()
 }
 
 /// A file in memory, outside `/dev/shm`, which containers keep small.

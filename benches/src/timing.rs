@@ -53,14 +53,15 @@ pub struct Samples(pub Vec<Batch>);
 
 impl Samples {
     /// The median time of a call, in microseconds. The batches that start in the first third of the
-    /// turn only warm up caches and threads, though the last batch always counts.
+    /// turn only warm up caches and threads, though the later half always counts, so that one
+    /// stall cannot be all that is left.
     pub fn warm_us(&self) -> f64 {
         let mut warm_up = self.0.iter().map(|batch| batch.seconds).sum::<f64>() / 3.0;
         let is_cold = |batch: &&Batch| {
             warm_up -= batch.seconds;
             warm_up + batch.seconds > 0.0
         };
-        let cold = self.0.iter().take_while(is_cold).count().min(self.0.len() - 1);
+        let cold = self.0.iter().take_while(is_cold).count().min(self.0.len() / 2);
         median(self.0[cold..].iter().map(|batch| 1e6 * batch.seconds / batch.calls as f64))
     }
 }
@@ -87,6 +88,7 @@ mod tests {
         assert_eq!(us(&[(1, 90.)]), 90.);
         assert_eq!(us(&[(1, 10.), (1, 90.)]), 90.);
         assert_eq!(us(&[(1, 90.), (1, 10.)]), 10.);
+        assert_eq!(us(&[(1, 10.), (1, 10.), (1, 10.), (1, 10.), (1, 900.)]), 10.);
         assert_eq!(us(&[(1, 20.), (1, 20.), (2, 20.), (4, 20.), (4, 28.)]), 7.);
     }
 }
