@@ -68,7 +68,8 @@ fn panel(
         .margin(12)
         .x_label_area_size(28)
         .y_label_area_size(56)
-        .build_cartesian_2d(-0.5..groups.len() as f64 - 0.5, 0.0..top * 1.1)?;
+        // The legend has a place of its own, after the last group.
+        .build_cartesian_2d(-0.5..groups.len() as f64 + 0.5, 0.0..top * 1.1)?;
     let group_at = |&x: &f64| match groups.get(x.round() as usize) {
         Some(group) if (x - x.round()).abs() < 1e-6 => group.to_string(),
         _ => String::new(),
@@ -77,7 +78,7 @@ fn panel(
         .configure_mesh()
         .disable_x_mesh()
         .max_light_lines(0)
-        .x_labels(groups.len() + 1)
+        .x_labels(groups.len() + 2)
         .x_label_formatter(&group_at)
         .y_label_formatter(&|y| format!("{y:.0}"))
         .y_desc("GB/s of inputs and outputs")
@@ -104,6 +105,6 @@ fn panel(
         }
     }
     let mut legend = chart.configure_series_labels();
-    legend.position(SeriesLabelPosition::UpperLeft).label_font((FONT, 15)).background_style(WHITE);
+    legend.position(SeriesLabelPosition::UpperRight).label_font((FONT, 15)).background_style(WHITE);
     Ok(legend.draw()?)
 }
