@@ -106,7 +106,9 @@ impl<K: Hash + Eq + Clone, V: Clone> Cache<K, V> {
 
     /// Drops every entry. The counts stay.
     pub fn clear(&self) {
-        self.lock().entries.clear();
+        let empty = LruCache::unbounded_with_hasher(RandomState::default());
+        let entries = std::mem::replace(&mut self.lock().entries, empty);
+        drop(entries);
     }
 
     fn lock(&self) -> MutexGuard<'_, State<K, V>> {

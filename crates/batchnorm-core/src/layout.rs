@@ -15,7 +15,8 @@ pub const MAX_RANK: usize = 8;
 /// can reach.
 const MAX_ELEMENTS: usize = isize::MAX as usize / size_of::<f64>();
 
-/// A tensor's shape, its channel axis and its strides, which count elements.
+/// A tensor's shape, its channel axis and its strides, which count elements. Layouts are equal if
+/// they have the [same offsets](Self::same_offsets).
 ///
 /// ```
 /// use batchnorm_core::Layout;
@@ -28,7 +29,7 @@ const MAX_ELEMENTS: usize = isize::MAX as usize / size_of::<f64>();
 /// assert_eq!(Layout::contiguous(&[8, 32, 32, 3], 3)?.channels(), 3);
 /// # Ok::<(), batchnorm_core::Error>(())
 /// ```
-#[derive(Clone, Copy, PartialEq, Eq)]
+#[derive(Clone, Copy)]
 pub struct Layout {
     dims: [usize; MAX_RANK],
     strides: [usize; MAX_RANK],
@@ -301,10 +302,24 @@ fn check_axes(dims: &[usize], axis: usize) -> Result<(), Invalid> {
     }
 }
 
+impl PartialEq for Layout {
+    #[inline]
+    fn eq(&self, other: &Self) -> bool {
+        // Every call compares its layout with a plan's, and nearly always they are identical.
+        let identical = (self.rank, self.channel_axis, self.block, &self.dims, &self.strides)
+            == (other.rank, other.channel_axis, other.block, &other.dims, &other.strides);
+        identical || self.same_offsets(other)
+    }
+}
+
+impl Eq for Layout {}
+
 impl Hash for Layout {
     fn hash<H: Hasher>(&self, state: &mut H) {
         state.write_u8(self.channel_axis ^ self.block << 3);
         for (&dim, &stride) in self.dims().iter().zip(self.strides()) {
+            // An axis that is no longer than a block may never use its stride.
+            let stride = if dim > self.block() { stride } else { 0 };
             state.write_u64((dim as u64).rotate_left(32) ^ stride as u64);
         }
     }

@@ -1,0 +1,166 @@
+//! What a plan checks before it lets a kernel run, and what it hands that kernel.
+
+use std::sync::{Arc, Mutex};
+
+use batchnorm_core::{
+    Arg, Attached, Attachment, Backend, Call, Error, Invalid, Kernel, Layout, Op,
+};
+use batchnorm_core::{
+    Plan, Problem, Reason, Result, Running, SCRATCH_ALIGN, Saved, SavedMut, SavedRef,
+};
+use batchnorm_core::{Tag, View, ViewMut};
+
+const SCRATCH_BYTES: usize = 100;
+const ATTACHMENT_BYTES: usize = 10;
+
+/// Computes nothing, and notes the scratch and the attachment of its last call.
+#[derive(Clone, Debug)]
+struct Probe {
+    tag: Tag,
+    outcome: Result<Attached>,
+    seen: Arc<Mutex<Option<[usize; 2]>>>,
+}
+
+impl Probe {
+    fn new(format: &str, outcome: Result<Attached>) -> Self {
+        Self { tag: Tag::of(format), outcome, seen: Arc::default() }
+    }
+
+    /// Runs `op`. Returns whether the kernel got an attachment.
+    fn try_op(&self, op: Op) -> Result<bool> {
+        let plan = Plan::new(self, &op.problem()?)?;
+        plan.run(op, &mut vec![0u8; plan.scratch_bytes()])?;
+        Ok(self.seen().is_some_and(|[_, attachment]| attachment != 0))
+    }
+
+    fn seen(&self) -> Option<[usize; 2]> {
+        self.seen.lock().unwrap().take()
+    }
+}
+
+impl Backend for Probe {
+    fn name(&self) -> &'static str {
+        "probe"
+    }
+
+    fn version(&self) -> Result<String, Reason> {
+        Ok(String::new())
+    }
+
+    fn kernel(&self, _: &Problem) -> Result<Box<dyn Kernel>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Kernel for Probe {
+    fn description(&self) -> String {
+        String::new()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        SCRATCH_BYTES
+    }
+
+    fn attachment(&self) -> Option<Attachment> {
+        Some(Attachment { bytes: ATTACHMENT_BYTES, tag: self.tag })
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<Attached> {
+        let addresses = [Arg::Scratch, Arg::Attachment].map(|arg| call.address::<u8>(arg).addr());
+        *self.seen.lock().unwrap() = Some(addresses);
+        self.outcome.clone()
+    }
+}
+
+fn forward<'a>(layout: &'a Layout, y: &'a mut [f32]) -> Op<'a> {
+    Op::forward(View::new(&[0f32; 4], layout).unwrap(), ViewMut::new(y, layout).unwrap())
+}
+
+#[test]
+fn any_scratch_of_the_stated_size_holds_an_aligned_part() -> Result<()> {
+    let (layout, mut y, probe) =
+        (Layout::channels_first(&[4, 1])?, [0.; 4], Probe::new("a", Ok(Attached::No)));
+    let plan = Plan::new(&probe, &forward(&layout, &mut y).problem()?)?;
+    let (expected, mut memory) = (plan.scratch_bytes(), vec![0u8; 1000]);
+    for start in 0..SCRATCH_ALIGN {
+        let lent = &mut memory[start..][..expected];
+        let bounds = lent.as_ptr_range();
+        plan.run(forward(&layout, &mut y), lent)?;
+        let [scratch, _] = probe.seen().unwrap();
+        assert!(scratch % SCRATCH_ALIGN == 0 && scratch >= bounds.start.addr());
+        assert!(scratch + SCRATCH_BYTES <= bounds.end.addr());
+    }
+    let short = plan.run(forward(&layout, &mut y), &mut memory[..expected - 1]);
+    assert_eq!(
+        short,
+        Err(Invalid::Length { arg: Arg::Scratch, expected, actual: expected - 1 }.into())
+    );
+    let floats = plan.run(forward(&layout, &mut y), &mut [0f32; 1000]);
+    assert!(matches!(floats, Err(Error::Invalid(Invalid::Type { arg: Arg::Scratch, .. }))));
+    assert_eq!(probe.seen(), None);
+    Ok(())
+}
+
+#[test]
+fn a_plan_runs_its_own_problem_alone() -> Result<()> {
+    let (layout, mut y, probe) =
+        (Layout::channels_first(&[1, 2, 2])?, [0.; 4], Probe::new("a", Ok(Attached::No)));
+    let plan = Plan::new(&probe, &forward(&layout, &mut y).problem()?)?;
+    let run = |op| plan.run(op, &mut [0u8; 1000]);
+    let (smaller, mut others) = (Layout::channels_first(&[1, 2, 1])?, [y; 3]);
+    let [first, second, third] = &mut others;
+    for op in [
+        forward(&smaller, first),
+        forward(&layout, second).epsilon(1e-6),
+        forward(&layout, third).scale(&[1f32; 2]),
+    ] {
+        let Err(Error::Invalid(Invalid::Plan { expected, actual })) = run(op) else { panic!() };
+        assert_ne!(expected, actual);
+    }
+    assert_eq!(probe.seen(), None);
+    // Frameworks give an axis of size 1 any stride.
+    let twin = Layout::strided(&[1, 2, 2], &[77, 2, 1], 1)?;
+    plan.run(forward(&twin, &mut y), &mut [0u8; 1000])
+}
+
+#[test]
+fn an_attachment_reaches_only_a_kernel_with_its_tag() -> Result<()> {
+    let (layout, mut y, mut saved) = (Layout::channels_first(&[4, 1])?, [0.; 4], Saved::new());
+    let x = View::new(&[0f32; 4], &layout)?;
+    let (filling, stranger) =
+        (Probe::new("a", Ok(Attached::Yes)), Probe::new("b", Ok(Attached::Yes)));
+    assert!(filling.try_op(forward(&layout, &mut y).save(&mut saved))?);
+    assert!(filling.try_op(Op::backward(x, x, &saved))?);
+    assert!(!stranger.try_op(Op::backward(x, x, &saved))?);
+    // A later forward call that fills none must not leave the old one in force.
+    Probe::new("a", Ok(Attached::No)).try_op(forward(&layout, &mut y).save(&mut saved))?;
+    assert!(!filling.try_op(Op::backward(x, x, &saved))?);
+
+    let (mut statistics, mut bytes, mut tag) = ([0f32; 4], [0u8; ATTACHMENT_BYTES], Tag::NONE);
+    let short =
+        Err(Invalid::Length { arg: Arg::Attachment, expected: ATTACHMENT_BYTES, actual: 1 }.into());
+    for (len, expected) in [(ATTACHMENT_BYTES, Ok(true)), (1, short)] {
+        let lent = SavedMut::lent_with_attachment(&mut statistics, &mut bytes[..len], &mut tag);
+        assert_eq!(filling.try_op(forward(&layout, &mut y).save(lent)), expected);
+        let lent = SavedRef::lent_with_attachment(&statistics, &bytes[..len], tag);
+        assert_eq!(filling.try_op(Op::backward(x, x, lent)), expected);
+    }
+    Ok(())
+}
+
+#[test]
+fn a_failed_kernel_saves_nothing_and_counts_no_batch() -> Result<()> {
+    let (layout, mut y, mut saved) = (Layout::channels_first(&[4, 1])?, [0.; 4], Saved::new());
+    let (mut mean, mut variance, mut batches) = ([0f32], [1f32], 0);
+    let failure = Error::Backend { backend: "probe", message: "lost".into() };
+    for outcome in [Ok(Attached::Yes), Err(failure)] {
+        let running = Running::new(&mut mean, &mut variance).batches(&mut batches);
+        let op = forward(&layout, &mut y).update(running).save(&mut saved);
+        assert_eq!(Probe::new("a", outcome.clone()).try_op(op).err(), outcome.err());
+        assert_eq!(batches, 1);
+    }
+    let x = View::new(&y, &layout)?;
+    let stale = Op::backward(x, x, &saved).problem();
+    assert!(matches!(stale, Err(Error::Invalid(Invalid::Missing { arg: Arg::Saved, .. }))));
+    Ok(())
+}
