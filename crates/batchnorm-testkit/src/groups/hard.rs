@@ -25,7 +25,7 @@ const THREADED: [(&[usize], Arrangement); 2] = [(&[2, 2, 17_000], FIRST), (&[14_
 
 pub(super) fn cases(rng: &mut Rng) -> Vec<Case> {
     let mut cases = Vec::new();
-    for input in inputs() {
+    for input in inputs(rng) {
         let mut shapes: Vec<_> = iproduct!(SHAPES, Mode::EACH).collect();
         if input.dtype == DType::F32 && input.activation == Activation::Identity {
             shapes.push((pick(rng, &THREADED), Mode::TRAINING));
@@ -58,10 +58,10 @@ fn input(name: &str, hazard: Hazard, data: &[(Arg, Data)]) -> Case {
     data.iter().fold(case, |case, &(arg, data)| case.data(arg, data))
 }
 
-fn inputs() -> Vec<Case> {
+fn inputs(rng: &mut Rng) -> Vec<Case> {
     let mut inputs = Vec::new();
     for dtype in DType::ALL {
-        let all = [ill_conditioned(dtype), out_of_range(dtype), not_finite(dtype)];
+        let all = [ill_conditioned(dtype), out_of_range(dtype, rng), not_finite(dtype)];
         inputs.extend(all.into_iter().flatten().map(|case| case.dtype(dtype)));
     }
     inputs
@@ -97,7 +97,7 @@ fn ill_conditioned(dtype: DType) -> Vec<Case> {
     ]
 }
 
-fn out_of_range(dtype: DType) -> Vec<Case> {
+fn out_of_range(dtype: DType, rng: &mut Rng) -> Vec<Case> {
     let magnitudes: &[[f64; 3]] = match dtype {
         // Those of x, dy and the scale.
         DType::F32 | DType::BF16 => &[
@@ -128,7 +128,14 @@ fn out_of_range(dtype: DType) -> Vec<Case> {
         ],
     };
     let mut cases = Vec::new();
-    for &[x, dy, scale] in magnitudes {
+    // The exponents that the type holds. In f64, `dy × scale / x` must stay finite for the reference.
+    let exponents = match dtype {
+        DType::F32 | DType::BF16 => -40..=38,
+        DType::F16 => -7..=4,
+        DType::F64 => -100..=100,
+    };
+    let random = (0..6).map(|_| [(); 3].map(|()| 10f64.powi(rng.random_range(exponents.clone()))));
+    for [x, dy, scale] in magnitudes.iter().copied().chain(random) {
         // The bound on `y` does not grow with the scale where x̂ is 0, so x̂ stays away from there.
         let data = [
             (X, Clusters.times(x)),

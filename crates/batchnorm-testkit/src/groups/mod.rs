@@ -7,7 +7,7 @@ mod options;
 mod random;
 mod sizes;
 
-use batchnorm_core::Activation;
+use batchnorm_core::{Activation, DType};
 
 use crate::case::Case;
 use crate::data::Rng;
@@ -31,7 +31,7 @@ pub enum Group {
     Steps,
     /// Sizes below, at and above each power of two.
     Sizes,
-    /// Tensors of up to 6 MB, which are split over threads.
+    /// Tensors of up to 12 MB, which are split over threads.
     Large,
     /// Seeded shapes, strides and options.
     Random,
@@ -39,7 +39,7 @@ pub enum Group {
     FiniteDifferences,
     /// Inputs that are offset, spiked, huge, tiny or not finite.
     Hard,
-    /// Very long sums, and a tensor of more than 2³¹ elements. It needs 9 GB.
+    /// Uncached outputs in every type, very long sums, and more than 2³¹ elements. It needs 9 GB.
     Huge,
 }
 
@@ -72,7 +72,10 @@ impl Group {
             Self::Random => (0..600).map(|_| random::case(rng)).collect(),
             Self::FiniteDifferences => options::differentiable(),
             Self::Hard => hard::cases(rng),
-            Self::Huge => known::huge(),
+            Self::Huge => {
+                let streaming = DType::ALL.into_iter().flat_map(|dtype| sizes::streaming(dtype, 2));
+                streaming.chain(known::huge()).collect()
+            }
         }
     }
 }

@@ -1,6 +1,6 @@
 //! Sizes at which a kernel changes its vector, tile, family or number of threads.
 
-use batchnorm_core::{Arg, DType, Format};
+use batchnorm_core::{Activation, Arg, DType, Format};
 use itertools::iproduct;
 
 use super::random::{options, pick};
@@ -71,10 +71,15 @@ pub(super) fn large(rng: &mut Rng) -> Vec<Case> {
         mixed.clone().tensor(Arg::Dy, LAST).tensor(Arg::Y, BLOCKED_16),
         mixed.arranged(LAST).tensor(Arg::X, FIRST),
     ]);
-    // Outputs of this size are written past the cache.
-    for (dims, arrangement) in [([5, 67, 63, 65], FIRST), ([5, 64, 64, 64], LAST)] {
-        let case = Case::new("streaming", &dims).arranged(arrangement).hazard(Hazard::LongSum);
-        cases.push(Case { unaligned: true, ..case.activation(batchnorm_core::Activation::Relu) });
-    }
+    cases.extend(streaming(DType::F32, 1));
     cases
+}
+
+/// Calls that move `times` 35 MB or more. Kernels write past a cache that is smaller than that.
+pub(super) fn streaming(dtype: DType, times: usize) -> [Case; 2] {
+    let batch = times * 48 / dtype.size();
+    [([batch, 61, 63, 65], FIRST), ([batch, 64, 61, 65], LAST)].map(|(dims, arrangement)| {
+        let case = Case::new("streaming", &dims).dtype(dtype).arranged(arrangement).residual();
+        Case { unaligned: true, ..case.activation(Activation::Relu).hazard(Hazard::LongSum) }
+    })
 }
