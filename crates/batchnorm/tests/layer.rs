@@ -1,0 +1,160 @@
+//! The layer that owns its parameters.
+
+use batchnorm::{Activation, Arg, BatchNorm, Config, Dy, Element, Error, Grad, Invalid, Layout};
+use batchnorm::{Result, SavedArray, Tensor, View, ViewMut, bf16, f16};
+use batchnorm_testkit::{Audit, Tolerance, ordinary};
+
+fn learnt<T: Element>(layout: &Layout) -> BatchNorm<T::Param> {
+    let config = Config { activation: Activation::Relu, ..Config::default() };
+    let mut layer = BatchNorm::with_config(layout.channels(), config);
+    layer.scale = Some(ordinary(Arg::Scale, layout, 0));
+    layer.shift = Some(ordinary(Arg::Shift, layout, 0));
+    layer
+}
+
+/// Holds `train`, `backward` and `infer` to the reference.
+fn step<T: Element>(layout: &Layout) -> Result<()> {
+    let mut layer = learnt::<T>(layout);
+    let x = ordinary::<T>(Arg::X, layout, 0);
+    let trained = layer.train(&x, layout)?;
+    let dy = ordinary::<T>(Arg::Dy, trained.y.layout(), 0);
+    let gradients = layer.backward(&x, &dy, &trained)?;
+    let inferred = layer.infer(&x, layout)?;
+    assert!(trained.y.layout().is_dense());
+    assert_eq!(trained.y.layout() == layout, layout.is_dense());
+
+    // The same calls as ops, for their problems.
+    let (view, mut spare) = (View::new(&x, layout)?, Tensor::<T>::zeros_like(layout)?);
+    let mut spares = [layer.scale.clone().unwrap(), layer.shift.clone().unwrap()];
+    let [dscale, dshift] = &mut spares;
+    let forward = layer.clone().train_op(view, spare.view_mut()).problem()?;
+    let inference = layer.infer_op(view, spare.view_mut()).problem()?;
+    let backward = layer.backward_op(view, View::new(&dy, trained.y.layout())?, &trained.saved);
+    let backward = backward.output(trained.y.view()).dx(spare.view_mut());
+    let backward = backward.dscale(dscale).dshift(dshift).problem()?;
+
+    let running = layer.running.as_ref().unwrap();
+    let audit = |problem| {
+        (Audit::new(problem).input(Arg::X, &x).input(Arg::Dy, &dy).input(Arg::Y, &trained.y))
+            .input(Arg::Scale, layer.scale.as_ref().unwrap())
+            .input(Arg::Shift, layer.shift.as_ref().unwrap())
+            .input(Arg::Mean, &running.mean)
+            .input(Arg::Variance, &running.variance)
+    };
+    for audit in [
+        audit(&forward).output(Arg::Y, &trained.y),
+        audit(&inference).output(Arg::Y, &inferred),
+        (audit(&backward).output(Arg::Dx, &gradients.dx))
+            .output(Arg::DScale, gradients.dscale.as_ref().unwrap())
+            .output(Arg::DShift, gradients.dshift.as_ref().unwrap()),
+    ] {
+        audit.check(0..layout.channels(), Tolerance::CONTRACT).unwrap();
+    }
+    Ok(())
+}
+
+#[test]
+fn it_trains_and_infers_in_each_type_and_layout() -> Result<()> {
+    let dims = [3, 11, 4, 5];
+    for layout in [
+        Layout::channels_first(&dims)?,
+        Layout::channels_last(&dims)?,
+        Layout::blocked(&dims, 8)?,
+        Layout::contiguous(&dims, 3)?,
+        Layout::channels_last(&dims)?.slice(2, 0..4, 2)?.1,
+        Layout::strided(&dims, &[0, 20, 5, 1], 1)?,
+    ] {
+        step::<f32>(&layout)?;
+        step::<f64>(&layout)?;
+        step::<f16>(&layout)?;
+        step::<bf16>(&layout)?;
+    }
+    Ok(())
+}
+
+const X: [f64; 4] = [1., 2., 3., 4.];
+
+fn column(len: usize) -> Layout {
+    Layout::channels_first(&[len, 1]).unwrap()
+}
+
+#[test]
+fn only_training_on_some_values_moves_the_running_statistics() -> Result<()> {
+    let mut layer = BatchNorm::new(1);
+    let trained = layer.train(&X, &column(4))?;
+    assert_eq!(trained.saved.array(SavedArray::Variance), Some(&[1.25][..]));
+    let after = layer.clone();
+    let running = after.running.as_ref().unwrap();
+    assert_eq!((running.mean[0], running.batches), (0.25, 1));
+
+    layer.infer(&X, &column(4))?;
+    layer.backward(&X, &X, &trained)?;
+    let empty = layer.train(&X, &column(0))?;
+    assert_eq!(layer.backward(&X, &X, &empty)?.dscale, Some(vec![0.]));
+    assert!(matches!(layer.train(&X, &column(1)), Err(Error::Invalid(Invalid::OneValue { .. }))));
+    assert_eq!(layer, after);
+    Ok(())
+}
+
+#[test]
+fn a_bare_layer_infers_from_the_batch() -> Result<()> {
+    let config =
+        Config { has_scale: false, has_shift: false, has_running: false, ..Config::default() };
+    let mut layer = BatchNorm::with_config(1, config);
+    let layout = column(4);
+    let trained = layer.train(&X, &layout)?;
+    assert_eq!(layer.infer(&X, &layout)?, trained.y);
+    let gradients = layer.backward(&X, &X, &trained)?;
+    assert_eq!((gradients.dscale, gradients.dshift), (None, None));
+
+    let (mut x, view) = (X, View::new(&X, &layout)?);
+    for op in [
+        layer.infer_in_place_op(ViewMut::new(&mut x, &layout)?),
+        layer.frozen_backward_op(view, view),
+    ] {
+        assert!(matches!(op, Err(Error::Invalid(Invalid::Missing { arg: Arg::RunningMean, .. }))));
+    }
+    Ok(())
+}
+
+#[test]
+fn a_frozen_layer_runs_in_place_and_accumulates() -> Result<()> {
+    let mut layer = BatchNorm::with_config(1, Config { epsilon: 0.0, ..Config::default() });
+    layer.scale = Some(vec![3f32]);
+    layer.running.as_mut().unwrap().variance = vec![4.];
+    let (layout, mut x) = (column(2), [1f32, 2.]);
+    let (mut dscale, mut dshift) = ([0f32], [0f32]);
+    for _ in 0..3 {
+        let mut dy = [1f32; 2];
+        let replaced = Dy::ReplaceWithDx(ViewMut::new(&mut dy, &layout)?);
+        let op = layer.frozen_backward_op(View::new(&x, &layout)?, replaced)?;
+        batchnorm::run(op.dscale(Grad::Accumulate((&mut dscale).into())).dshift(&mut dshift))?;
+        assert_eq!(dy, [1.5; 2]);
+    }
+    assert_eq!((dscale, dshift), ([4.5], [2.]));
+    batchnorm::run(layer.infer_in_place_op(ViewMut::new(&mut x, &layout)?)?)?;
+    assert_eq!(x, [1.5, 3.]);
+    Ok(())
+}
+
+#[test]
+fn mistakes_are_named() -> Result<()> {
+    let (layout, x) = (Layout::channels_first(&[10, 8])?, [0f32; 80]);
+    let message = |error: Error| error.to_string();
+    let mut layer = BatchNorm::new(8);
+    let trained = layer.train(&x, &layout)?;
+    let short = layer.backward(&x, &x[1..], &trained).unwrap_err();
+    assert_eq!(message(short), "the layout spans 80 elements, but the buffer holds 79");
+    let narrow = BatchNorm::new(7).infer(&x, &layout).unwrap_err();
+    assert_eq!(message(narrow), "scale must hold 8 values, got 7");
+
+    layer.activation = Activation::Relu;
+    assert!(message(layer.backward(&x, &x, &trained).unwrap_err()).contains("activation Identity"));
+    layer.running.as_mut().unwrap().variance.clear();
+    let empty = layer.train(&x, &layout).unwrap_err();
+    assert_eq!(message(empty), "running_variance must hold 8 values, got 0");
+
+    let vast = Layout::strided(&[usize::MAX >> 8, 8], &[0, 1], 1)?;
+    assert!(matches!(layer.infer(&x, &vast), Err(Error::OutOfMemory { .. })));
+    Ok(())
+}
