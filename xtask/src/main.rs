@@ -1,6 +1,9 @@
 //! The project's own commands. Each has a module, with its arguments and a `run`.
 
 mod bench;
+mod conda;
+mod features;
+mod onednn;
 mod paths;
 mod python;
 mod test;
@@ -14,6 +17,7 @@ use xshell::Shell;
 enum Command {
     Test(test::Test),
     Bench(bench::Bench),
+    Onednn(onednn::OneDnn),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -23,5 +27,6 @@ fn main() -> anyhow::Result<()> {
     match command {
         Command::Test(test) => test.run(&sh),
         Command::Bench(bench) => bench.run(&sh),
+        Command::Onednn(onednn) => onednn.run(&sh),
     }
 }

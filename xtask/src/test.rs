@@ -3,11 +3,11 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::python;
+use crate::{features, onednn, python};
 
 /// The features that the lints, the docs and the tests all build with, as `package/feature`.
 /// Compiling is most of a run's time, and every further set of features compiles again.
-const FEATURES: &[&str] = &[];
+const FEATURES: &[&str] = &["batchnorm/onednn"];
 
 /// Checks formatting, lints, types and docs, and runs the tests.
 #[derive(clap::Args)]
@@ -22,6 +22,7 @@ impl Test {
         // The quickest checks come first, so that a slip shows within seconds.
         cmd!(sh, "cargo fmt --all --check").run()?;
         lint_python(sh)?;
+        onednn::provide(sh)?;
 
         let all = &["--locked", "--workspace", "--features", &FEATURES.join(",")];
         cmd!(sh, "cargo clippy {all...} --all-targets -- -D warnings").run()?;
@@ -30,6 +31,11 @@ impl Test {
         cmd!(sh, "cargo test {all...} --doc").run()?;
         let ignored = self.full.then_some("--include-ignored");
         cmd!(sh, "cargo test {all...} --tests --no-fail-fast -- {ignored...}").run()?;
+        features::check(sh)?;
+        if self.full {
+            onednn::check_fully(sh, all)?;
+            features::check_slow(sh)?;
+        }
         Ok(())
     }
 }

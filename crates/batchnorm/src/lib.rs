@@ -16,6 +16,8 @@ pub use batchnorm_core::{
     f16,
 };
 pub use batchnorm_cpu::{Executor, Isa, Native, Rayon, Serial};
+#[cfg(feature = "onednn")]
+pub use batchnorm_onednn::{OneDnn, PrimitiveKey};
 pub use context::{BackendInfo, Context, ContextBuilder, Explanation};
 pub use layer::{BatchNorm, Config, Gradients, RunningStatistics, Trained};
 pub use population::Population;

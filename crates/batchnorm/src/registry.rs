@@ -9,7 +9,11 @@ const OPTIONAL: [&str; 3] = ["onednn", "cuda", "cudnn"];
 
 /// The compiled backends in their default order. Each refuses the devices that it does not drive.
 pub(crate) fn compiled() -> Result<Vec<Arc<dyn Backend>>> {
-    Ok(vec![Arc::new(batchnorm_cpu::Native::from_env()?)])
+    Ok(vec![
+        Arc::new(batchnorm_cpu::Native::from_env()?),
+        #[cfg(feature = "onednn")]
+        Arc::new(batchnorm_onednn::OneDnn::global().clone()),
+    ])
 }
 
 /// The place of the backend called `name`. `setting` is where the name came from.

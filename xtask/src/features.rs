@@ -1,0 +1,36 @@
+//! The facade builds with no feature, with each alone, and with all together.
+
+use anyhow::{Context, Result};
+use serde_json::Value;
+use xshell::{Shell, cmd};
+
+/// It compiles oneDNN, which takes ten minutes or more.
+const SLOW: &str = "onednn-vendored";
+
+/// Checks every feature but the slow one.
+pub(crate) fn check(sh: &Shell) -> Result<()> {
+    let mut features = facade_features(sh)?;
+    features.retain(|feature| feature != SLOW);
+    let together = features.join(",");
+    let mut sets = [String::new()].into_iter().chain(features).chain([together]);
+    sets.try_for_each(|set| lint(sh, &["--features", &set]))
+}
+
+/// Checks the slow feature, in the profile that its tests have built oneDNN in.
+pub(crate) fn check_slow(sh: &Shell) -> Result<()> {
+    lint(sh, &["--release", "--features", SLOW])?;
+    lint(sh, &["--release", "--all-features"])
+}
+
+fn lint(sh: &Shell, options: &[&str]) -> Result<()> {
+    Ok(cmd!(sh, "cargo clippy --locked --package batchnorm {options...} -- -D warnings").run()?)
+}
+
+fn facade_features(sh: &Shell) -> Result<Vec<String>> {
+    let metadata = cmd!(sh, "cargo metadata --format-version 1 --no-deps").read()?;
+    let metadata: Value = serde_json::from_str(&metadata)?;
+    let mut packages = metadata["packages"].as_array().into_iter().flatten();
+    let facade = packages.find(|package| package["name"] == "batchnorm");
+    let features = facade.and_then(|facade| facade["features"].as_object());
+    Ok(features.context("the workspace has no `batchnorm`")?.keys().cloned().collect())
+}

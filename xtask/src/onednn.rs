@@ -1,0 +1,111 @@
+//! `cargo xtask onednn`, and the parts of the other commands that concern oneDNN.
+
+use std::path::{Path, PathBuf};
+
+use anyhow::{Result, ensure};
+use xshell::{Shell, cmd};
+
+use crate::{conda, python};
+
+/// The OpenMP build, because the others lack oneDNN's quickest batch-norm kernel.
+const ONEDNN: &str = "onednn ==3.13.4 omp_*";
+const LIBCLANG: &str = "libclang13 ==23.1.3";
+
+const BINDINGS: &str = "crates/batchnorm-onednn-sys/src/bindings.rs";
+
+/// Fetches oneDNN, regenerates its bindings, or measures its backend.
+#[derive(clap::Args)]
+pub(crate) struct OneDnn {
+    #[command(subcommand)]
+    task: Task,
+}
+
+#[derive(clap::Subcommand)]
+enum Task {
+    /// Downloads the prebuilt library, and prints the folder to set DNNL_ROOT to.
+    Root,
+    /// Generates the bindings from the prebuilt library's headers.
+    Bindings {
+        /// Fail if they differ from the committed ones, instead of replacing those.
+        #[arg(long)]
+        check: bool,
+    },
+    /// Prints the errors of the native backend and of oneDNN on hard inputs.
+    Accuracy,
+    /// Times a cached call through the facade beside the same primitive called directly.
+    Overhead,
+}
+
+impl OneDnn {
+    pub(crate) fn run(&self, sh: &Shell) -> Result<()> {
+        let example = |name: &str| {
+            provide(sh)?;
+            let package = ["--release", "--package", "batchnorm-bench", "--features", "onednn"];
+            Ok(cmd!(sh, "cargo run --quiet {package...} --example {name}").run()?)
+        };
+        match self.task {
+            Task::Root => conda::prefix(sh, ONEDNN).map(|root| println!("{}", root.display())),
+            Task::Bindings { check: true } => check_bindings(sh),
+            Task::Bindings { check: false } => Ok(sh.write_file(BINDINGS, generate_bindings(sh)?)?),
+            Task::Accuracy => example("onednn_accuracy"),
+            Task::Overhead => example("onednn_overhead"),
+        }
+    }
+}
+
+/// Lets the shell's later commands build the `onednn` feature: with the library that `DNNL_ROOT`
+/// names, or else with the prebuilt one.
+pub(crate) fn provide(sh: &Shell) -> Result<()> {
+    if sh.var_os("DNNL_ROOT").is_none_or(|root| root.is_empty()) {
+        sh.set_var("DNNL_ROOT", conda::prefix(sh, ONEDNN)?);
+    }
+    Ok(())
+}
+
+/// The checks of `cargo xtask test --full`. `selection` is how its tests were built.
+pub(crate) fn check_fully(sh: &Shell, selection: &[&str]) -> Result<()> {
+    check_bindings(sh)?;
+    check_leaks(sh, selection)?;
+
+    // The source build takes ten minutes or more, and each profile has its own.
+    sh.set_var("CMAKE", python::with(sh, &["cmake"])?.with_file_name("cmake"));
+    let vendored = &["--locked", "--release", "--features", "batchnorm/onednn-vendored"];
+    cmd!(sh, "cargo run {vendored...} --example quickstart")
+        .env("BATCHNORM_BACKEND", "onednn")
+        .run()?;
+    Ok(cmd!(sh, "cargo test {vendored...} --package batchnorm --package batchnorm-onednn --test onednn --test cache --test conformance").run()?)
+}
+
+fn check_leaks(sh: &Shell, selection: &[&str]) -> Result<()> {
+    if !cfg!(target_os = "linux") {
+        eprintln!("skipped the leak check: it needs Linux");
+        return Ok(());
+    }
+    let sanitizer = compiler_file(sh, "liblsan.so")?;
+    let runner =
+        format!("target.'cfg(all())'.runner = ['env', 'LD_PRELOAD={}']", sanitizer.display());
+    Ok(cmd!(sh, "cargo test {selection...} --config {runner} --test growth").run()?)
+}
+
+fn check_bindings(sh: &Shell) -> Result<()> {
+    let same = generate_bindings(sh)?.lines().eq(sh.read_file(BINDINGS)?.lines());
+    ensure!(same, "{BINDINGS} has drifted: run `cargo xtask onednn bindings`");
+    Ok(())
+}
+
+fn generate_bindings(sh: &Shell) -> Result<String> {
+    let headers = conda::prefix(sh, ONEDNN)?.join("include");
+    // libclang comes without `stddef.h` and its like.
+    let standard = compiler_file(sh, "include")?;
+    let generator =
+        ["--locked", "--package", "xtask", "--features", "bindgen", "--bin", "onednn-bindgen"];
+    let generate = cmd!(sh, "cargo run --quiet {generator...} -- -I {headers} -isystem {standard}");
+    Ok(generate.env("LIBCLANG_PATH", conda::prefix(sh, LIBCLANG)?.join("lib")).read()? + "\n")
+}
+
+/// A file or folder that comes with the C compiler.
+fn compiler_file(sh: &Shell, name: &str) -> Result<PathBuf> {
+    let path = cmd!(sh, "cc -print-file-name={name}").read()?;
+    ensure!(Path::new(&path).is_absolute(), "the C compiler has no {name}: use GCC as `cc`");
+    Ok(path.into())
+}
