@@ -66,7 +66,8 @@ impl Samples {
     }
 }
 
-pub(crate) fn median(values: impl IntoIterator<Item = f64>) -> f64 {
+/// The middle value.
+pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
     Data::new(Vec::from_iter(values)).median()
 }
 

@@ -108,3 +108,18 @@ fn what_cannot_run_is_named() {
         assert!(complaint.contains(cause), "{options}: {complaint}");
     }
 }
+
+#[cfg(feature = "onednn")]
+#[test]
+fn onednn_computes_each_row_and_names_its_implementation() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    fs::write(folder.join("suite.tsv"), format!("{SUITE}resnet50\t4,3,6,6\trelu\t1\t4\n")).unwrap();
+    bench(folder, "--suite suite.tsv -f f32 -c ours,onednn --check all --json run.json").unwrap();
+    let rows = rows(&folder.join("run.json"));
+    assert_eq!(rows.len(), 6 + 3 + 6);
+    for row in rows {
+        assert!(row["peers_us"]["onednn"].as_f64().unwrap() > 0.0, "{row}");
+        assert!(row["implementations"]["onednn"].as_str().unwrap().contains("bnorm"), "{row}");
+    }
+}

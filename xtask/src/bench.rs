@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::python;
+use crate::{onednn, python};
 
 /// Times the library beside its peers. `cargo xtask bench --help` lists the options.
 #[derive(clap::Args)]
@@ -17,7 +17,8 @@ pub(crate) struct Bench {
 impl Bench {
     pub(crate) fn run(&self, sh: &Shell) -> Result<()> {
         let options = &self.options;
-        let package = &["--release", "--package", "batchnorm-bench"];
+        let package = &["--release", "--package", "batchnorm-bench", "--features", "onednn"];
+        onednn::provide(sh)?;
         cmd!(sh, "cargo build {package...}").run()?;
         let bench = || cmd!(sh, "cargo run --quiet {package...} -- {options...}").quiet();
         if !options.iter().any(|option| option == "-h" || option == "--help") {

@@ -7,7 +7,7 @@ use crate::{features, onednn, python};
 
 /// The features that the lints, the docs and the tests all build with, as `package/feature`.
 /// Compiling is most of a run's time, and every further set of features compiles again.
-const FEATURES: &[&str] = &["batchnorm/onednn"];
+const FEATURES: &[&str] = &["batchnorm/onednn", "batchnorm-bench/onednn"];
 
 /// Checks formatting, lints, types and docs, and runs the tests.
 #[derive(clap::Args)]

@@ -2,6 +2,8 @@
 //! and an entry in [`ALL`].
 
 mod floor;
+#[cfg(feature = "onednn")]
+mod onednn;
 pub mod ours;
 mod torch;
 
@@ -14,7 +16,14 @@ use crate::row::Pass;
 use crate::timing::{Budget, Samples};
 
 /// Every contender.
-pub const ALL: &[Contender] = &[ours::OURS, torch::EAGER, torch::COMPILED, floor::FLOOR];
+pub const ALL: &[Contender] = &[
+    ours::OURS,
+    #[cfg(feature = "onednn")]
+    onednn::ONEDNN,
+    torch::EAGER,
+    torch::COMPILED,
+    floor::FLOOR,
+];
 
 /// The name of the contender that is timed only on request.
 pub const TORCH_COMPILE: &str = torch::COMPILED.name;

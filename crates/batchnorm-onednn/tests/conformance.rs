@@ -22,6 +22,7 @@ fn subject(onednn: &OneDnn) -> Subject<'_> {
         .refuses("f64", |it| it.dtype() == DType::F64)
         .refuses("a single step", |it| matches!(it.pass(), Moments | Apply | GradSums | GradApply))
         .refuses("epsilon below f32's range", |it| it.epsilon() < f32::MIN_POSITIVE.into())
+        .refuses("padding", |it| it.padding().is_some())
         .refuses("2^31 elements", |it| it.x().len() >= 1 << 31)
         .refuses("a half type that this processor lacks", |it| {
             let trains = it.pass() != Pass::Inference || (it.updates() && !it.x().is_empty());
