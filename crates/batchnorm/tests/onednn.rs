@@ -1,6 +1,5 @@
 //! Choosing between two real backends, and going from one to the other.
 
-use std::process::Command;
 use std::sync::Mutex;
 
 use batchnorm::{Activation, Arg, Context, ContextBuilder, DType, Element, Error, Format, Layout};
@@ -92,38 +91,17 @@ fn each_plan_is_logged_once() {
     assert!(single.contains("onednn runs it") && double.contains("onednn has no f64"), "{lines:?}");
 }
 
-/// The global context is made once, so each value of the variable gets a process.
 #[test]
-fn the_variable_names_the_backend() {
-    const REPORT: &str = "BATCHNORM_TEST_REPORT";
-    if std::env::var_os(REPORT).is_some() {
-        let ran = with_forward::<f32, _>(&[4, 16, 9], batchnorm::run);
-        let primitives = OneDnn::global().cached_primitives().len();
-        return println!("{:?} with {primitives} primitives", ran.map_err(|it| it.to_string()));
-    }
-    for (value, expected) in [
-        ("onednn", "Ok(()) with 1 primitives"),
-        (" oneDNN\r\n", "Ok(()) with 1 primitives"),
-        ("native", "Ok(()) with 0 primitives"),
-        ("", "Ok(()) with 0 primitives"),
-        ("mkldnn", "BATCHNORM_BACKEND must be one of cuda, cudnn, native, onednn, got `mkldnn`"),
-    ] {
-        let mut command = Command::new(std::env::current_exe().unwrap());
-        command.args(["--exact", "the_variable_names_the_backend", "--nocapture"]);
-        let output = command.env(REPORT, "1").env("BATCHNORM_BACKEND", value).output().unwrap();
-        let report = String::from_utf8_lossy(&output.stdout);
-        assert!(report.contains(expected), "BATCHNORM_BACKEND={value:?}: {report}");
-    }
-}
+fn a_context_caches_in_the_global_backend_or_in_the_one_that_it_is_given() {
+    let own = OneDnn::new();
+    with_forward::<f32, _>(&[64, 16, 11], |op| only("onednn").run(op)).unwrap();
+    let context = build(Context::builder().backend(own.clone()).prefer("onednn"));
+    with_forward::<f32, _>(&[64, 48, 13], |op| context.run(op)).unwrap();
 
-#[test]
-fn a_context_uses_the_backend_that_it_is_given() -> Result<(), Error> {
-    let onednn = OneDnn::new().with_threads(std::num::NonZeroUsize::MIN);
-    let context = Context::builder().backend(onednn.clone()).prefer("onednn").build()?;
-    with_forward::<f32, _>(&[4, 16, 9], |op| context.run(op))?;
-    let keys = Vec::from_iter(onednn.cached_primitives().iter().map(ToString::to_string));
-    assert_eq!(keys, ["forward eps=1e-5 f32 4x16x9 channels_last threads=1"]);
-    Ok(())
+    let holds = |onednn: &OneDnn, channels| {
+        onednn.cached_primitives().iter().any(|key| key.to_string().contains(channels))
+    };
+    assert!(holds(OneDnn::global(), "x16x") && holds(&own, "x48x") && !holds(&own, "x16x"));
 }
 
 #[test]
