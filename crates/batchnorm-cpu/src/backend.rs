@@ -12,7 +12,7 @@ use crate::pivots::Samples;
 use crate::schedule::Schedule;
 use crate::scratch::ScratchLayout;
 use crate::tiling::Tiling;
-use crate::{Executor, Isa, Rayon, passes};
+use crate::{Executor, Isa, Rayon, job};
 
 const NAME: &str = "native";
 
@@ -158,7 +158,7 @@ impl Kernel for Recipe {
 
     unsafe fn run(&self, call: &Call) -> Result<Attached> {
         // SAFETY: the caller's.
-        Ok(unsafe { passes::run(self, call) })
+        Ok(unsafe { job::run(self, call) })
     }
 }
 

@@ -8,7 +8,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::time::Instant;
 
-use crate::tuning::LINGER;
+use crate::tuning::{LINGER, SPIN};
 
 /// Lends threads to the native kernels. A framework implements it to run them on its own pool.
 ///
@@ -120,10 +120,16 @@ impl Mailbox {
                 }
             } else if idle_since.elapsed() > LINGER && replace(ABSENT) {
                 return;
+            } else {
+                wait_a_little(idle_since);
             }
-            std::hint::spin_loop();
         }
     }
+}
+
+/// Spins at first. After that, the thread that is waited for may need this very core.
+fn wait_a_little(since: Instant) {
+    if since.elapsed() < SPIN { std::hint::spin_loop() } else { std::thread::yield_now() }
 }
 
 /// A caller's mailboxes during a run. Dropping it, in a panic too, withdraws the offers that no
@@ -137,9 +143,7 @@ impl Drop for Offers {
             loop {
                 match mailbox.0.load(Acquire) {
                     ABSENT | IDLE => break,
-                    // A helper that takes this long may have lost its core.
-                    BUSY if since.elapsed() > LINGER => std::thread::yield_now(),
-                    BUSY => std::hint::spin_loop(),
+                    BUSY => wait_a_little(since),
                     offer => drop(mailbox.0.compare_exchange(offer, IDLE, Relaxed, Relaxed)),
                 }
             }

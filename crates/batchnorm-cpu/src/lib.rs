@@ -1,15 +1,18 @@
 //! The native CPU backend of [`batchnorm`](https://docs.rs/batchnorm). Programs use it through that
 //! crate.
 //!
-//! From the top down: `passes` composes each pass from per-channel algebra (`group`) and sweeps of
-//! the four steps; a `sweep` walks the tiles of a `tiling` as the `schedule` shares them out, and
-//! calls the `kernels`, which are written once over `simd`.
+//! From the top down: a `job` hands out groups of channels, and `passes` composes each pass from
+//! per-channel algebra (`channels`) and sweeps of the four steps. A `sweep` walks the regions of a
+//! `tiling` as the `schedule` shares them out. Each `visit` to one calls the `kernels`, which are
+//! written once over `simd`.
 
 mod backend;
 mod caches;
+mod channels;
+mod copy;
 mod executor;
-mod group;
 mod isa;
+mod job;
 mod kernels;
 mod passes;
 mod pivots;
@@ -23,6 +26,7 @@ mod team;
 mod tiling;
 mod tuning;
 mod validity;
+mod visit;
 
 pub use backend::Native;
 pub use executor::{Executor, Rayon, Serial};

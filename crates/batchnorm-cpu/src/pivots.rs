@@ -41,20 +41,14 @@ impl Samples {
     ) {
         // SAFETY: the caller's.
         let value = |offset: usize| widen(unsafe { *x.add(offset) });
-        if axis.block == 1 && axis.stride == 1 {
-            pivots.fill(0.0);
-            for sample in &self.0 {
-                pivots
-                    .iter_mut()
-                    .zip(first + sample..)
-                    .for_each(|(sum, offset)| *sum += value(offset));
-            }
-        } else {
-            for (sum, channel) in pivots.iter_mut().zip(first..) {
-                *sum = self
-                    .0
-                    .iter()
-                    .fold(0.0, |sum, sample| sum + value(axis.offset(channel) + sample));
+        pivots.fill(0.0);
+        for sample in &self.0 {
+            let channels = pivots.iter_mut().zip(first..);
+            match (axis.block, axis.stride) {
+                (1, 1) => channels.for_each(|(sum, channel)| *sum += value(sample + channel)),
+                _ => {
+                    channels.for_each(|(sum, channel)| *sum += value(sample + axis.offset(channel)))
+                }
             }
         }
         let share = 1.0 / self.0.len() as f64;
@@ -65,13 +59,18 @@ impl Samples {
     }
 }
 
-/// `to_f64` for finite values. `half` converts an f16 through a call, which no loop can vectorise.
+/// `to_f64` for finite values, without the branches and calls that keep a loop from vectorising.
 #[inline(always)]
 fn widen<T: Element>(value: T) -> f64 {
-    if T::DTYPE != DType::F16 {
-        return value.to_f64();
-    }
+    let bits = || u64::from(bytemuck::cast::<T, u16>(value));
     // Move the fields to an f64's places, then correct the exponent's bias.
-    let bits = u64::from(bytemuck::cast::<T, u16>(value));
-    f64::from_bits((bits & 0x8000) << 48 | (bits & 0x7fff) << 42) * two_to(1023 - 15)
+    let rebuild = |fraction_bits: u32, bias: i64| {
+        f64::from_bits((bits() & 0x8000) << 48 | (bits() & 0x7fff) << (52 - fraction_bits))
+            * two_to(1023 - bias)
+    };
+    match T::DTYPE {
+        DType::F16 => rebuild(10, 15),
+        DType::BF16 => rebuild(7, 127),
+        DType::F32 | DType::F64 => value.to_f64(),
+    }
 }

@@ -3,7 +3,8 @@
 use batchnorm_core::{Access, Pass, Problem};
 
 use crate::caches::Caches;
-use crate::kernels::Family;
+use crate::kernels::Step;
+use crate::team::Order;
 use crate::tiling::Tiling;
 use crate::tuning::*;
 
@@ -14,10 +15,10 @@ pub(crate) struct Schedule {
     /// The channels of a group.
     pub(crate) group: usize,
     pub(crate) sharing: Sharing,
-    /// The channels of a tile.
-    pub(crate) strip: usize,
-    /// The rows of an interleaved tile that are written at once.
-    pub(crate) row_block: usize,
+    /// A reducing step's parts are the tiling's chunks.
+    reducing: Grid,
+    writing: Grid,
+
     /// Whether outputs go past the caches, which they would only flush.
     pub(crate) stream: bool,
     /// Whether writing a group prefetches the next, so that memory reads and writes at once.
@@ -28,87 +29,154 @@ pub(crate) struct Schedule {
 pub(crate) enum Sharing {
     /// Each worker takes whole groups: one fork in all.
     WholeGroups,
-    /// All workers share each step of a group, tile by tile: one fork per step.
+    /// All workers share each step of a group, task by task: one fork per step.
     EachStep,
+}
+
+/// The tasks of a step on a group: each strip of its channels, in each part of the units.
+#[derive(Clone, Copy, Debug)]
+pub(crate) struct Grid {
+    pub(crate) strip: usize,
+    pub(crate) parts: usize,
+    pub(crate) order: Order,
+}
+
+/// What the choices below depend on.
+struct Load<'a> {
+    tiling: &'a Tiling,
+    caches: Caches,
+    workers: usize,
+    /// At least one.
+    channels: usize,
+    /// The bytes of a channel that a reducing step reads, and a writing step then reads again.
+    channel_bytes: usize,
+    sweeps_twice: bool,
 }
 
 impl Schedule {
     pub(crate) fn new(problem: &Problem, tiling: &Tiling, threads: usize, caches: Caches) -> Self {
-        let size = problem.dtype().size();
-        let channel_bytes = (problem.x().values_per_channel() * size).max(1);
-        let traffic =
-            channel_bytes.saturating_mul(tiling.channels).saturating_mul(problem.tensors().count());
+        let tensor_bytes = problem.x().len() * problem.dtype().size();
+        let traffic = tensor_bytes.saturating_mul(problem.tensors().count());
         let inputs =
             problem.tensors().filter(|&(arg, _)| problem.access(arg) == Some(Access::Read));
-        let channel_input = channel_bytes.saturating_mul(inputs.count().min(2));
-        let workers = (traffic / MIN_WORKER_BYTES).clamp(1, threads.max(1));
-        let sweeps_twice =
-            matches!(problem.pass(), Pass::Forward | Pass::Backward | Pass::FrozenBackward);
-
-        // The fewest channels that memory delivers at full speed apart from the others.
-        let run_bytes = match tiling.geometry.rows() {
-            _ if tiling.block > 1 => MIN_RUN_BYTES,
-            0 | 1 => MIN_RUN_BYTES,
-            _ => tiling.geometry.inner().size * size,
-        };
-        let grain = MIN_RUN_BYTES.div_ceil(run_bytes).next_multiple_of(tiling.quantum);
         let channels = tiling.channels.max(1);
-        let grains = channels.div_ceil(grain);
-
-        let cached = caches.private / GROUP_DIVISOR / channel_input.saturating_mul(grain);
-        let spread = if workers == 1 { grains } else { grains / (workers * TASKS_PER_WORKER) };
-        let group = grain * cached.min(spread).max(1);
-        let imbalance = |group| tiling.imbalance(channels, group, 1, workers);
-        let group = if imbalance(group) <= GROUP_IMBALANCE { group } else { grain };
-        let side_by_side = tiling.family == Family::Interleaved
-            && tiling.block == 1
-            && tiling.geometry.inner().size == 1;
-        let whole_groups = workers == 1
-            || imbalance(group) <= GROUP_IMBALANCE
-                && (!side_by_side || grains >= workers * TASKS_PER_WORKER);
-
-        let stream = traffic > caches.shared_by(workers) && !problem.in_place();
-        let row_block = 4;
-        if whole_groups {
-            let group = group.min(channels.next_multiple_of(tiling.quantum));
-            let fits =
-                channel_input.saturating_mul(group) <= caches.shared_by(workers) / workers / 4;
-            return Self {
-                workers,
-                group,
-                sharing: Sharing::WholeGroups,
-                row_block,
-                strip: tiling.strip_choices(group).next().unwrap_or(group),
-                stream,
-                prefetch_next_group: sweeps_twice && fits && group < channels,
-            };
-        }
-
-        let cached = caches.shared_by(workers) / 2 / channel_input.saturating_mul(grain);
-        let busy = (2 * TASKS_PER_WORKER * workers).div_ceil(tiling.chunks.max(1));
-        let per_group = if sweeps_twice && !side_by_side { cached.max(busy) } else { grains };
-        let group = (grain * grains.div_ceil(grains.div_ceil(per_group)))
-            .min(channels.next_multiple_of(tiling.quantum));
-        let imbalance = |&strip: &usize| {
-            tiling.imbalance(group.min(channels), strip, tiling.chunks.max(1), workers)
+        let load = Load {
+            tiling,
+            caches,
+            workers: (traffic / MIN_WORKER_BYTES).clamp(1, threads.max(1)),
+            channels,
+            channel_bytes: (tensor_bytes / channels * inputs.count().min(2)).max(1),
+            sweeps_twice: matches!(
+                problem.pass(),
+                Pass::Forward | Pass::Backward | Pass::FrozenBackward
+            ),
         };
-        let enough_tasks = |&strip: &usize| group.div_ceil(strip) * tiling.chunks >= 2 * workers;
-        let strip = tiling
-            .strip_choices(group)
-            .find(|strip| enough_tasks(strip) && imbalance(strip) <= GROUP_IMBALANCE)
-            .or_else(|| {
-                tiling.strip_choices(group).min_by(|a, b| imbalance(a).total_cmp(&imbalance(b)))
-            })
-            .unwrap_or(group);
+        let (sharing, group, team) = match load.whole_group() {
+            Some(group) => (Sharing::WholeGroups, group, 1),
+            None => (Sharing::EachStep, load.shared_group(), load.workers),
+        };
+        let group = group.min(channels.next_multiple_of(tiling.quantum));
+        let prefetch_next_group = load.sweeps_twice
+            && sharing == Sharing::WholeGroups
+            && group < channels
+            && problem.is_uniform()
+            // A larger one would push out the group that is being written.
+ && load.bytes_of(group) <= caches.private;
+        let order = if load.sweeps_twice && !prefetch_next_group {
+            Order::Descending
+        } else {
+            Order::Ascending
+        };
         Self {
-            workers,
+            workers: load.workers,
             group,
-            sharing: Sharing::EachStep,
-            row_block,
-            strip,
-            stream,
-            prefetch_next_group: false,
+            sharing,
+            reducing: load.reducing(group, team),
+            writing: load.writing(group, team, order),
+
+            stream: traffic > caches.shared_by(load.workers) && !problem.in_place(),
+            prefetch_next_group,
         }
+    }
+
+    pub(crate) fn grid(&self, step: Step) -> Grid {
+        if step.reduces() { self.reducing } else { self.writing }
+    }
+
+    /// The most channels of a task.
+    pub(crate) fn widest_strip(&self) -> usize {
+        self.reducing.strip.max(self.writing.strip)
+    }
+}
+
+impl Load<'_> {
+    fn bytes_of(&self, channels: usize) -> usize {
+        self.channel_bytes.saturating_mul(channels)
+    }
+
+    /// The size of a group that fits a private cache, if such groups load the workers evenly.
+    fn whole_group(&self) -> Option<usize> {
+        let Self { tiling, workers, channels, .. } = *self;
+        let (grain, grains) = (tiling.grain, channels.div_ceil(tiling.grain));
+        let cached = match self.sweeps_twice {
+            true => self.caches.private / GROUP_DIVISOR / self.bytes_of(grain),
+            false => grains,
+        };
+        if workers == 1 {
+            return Some(grain * cached.max(1));
+        }
+        let spread = grains / (workers * TASKS_PER_WORKER);
+        if spread == 0 && tiling.is_channels_last() {
+            return None;
+        }
+        let even =
+            |&group: &usize| tiling.imbalance(channels, group, 1, workers) <= GROUP_IMBALANCE;
+        [grain * cached.min(spread).max(1), grain].into_iter().find(even)
+    }
+
+    /// The size of a group that fits the shared cache, as far as that leaves enough tasks.
+    fn shared_group(&self) -> usize {
+        let Self { tiling, workers, channels, .. } = *self;
+        if !self.sweeps_twice || tiling.is_channels_last() {
+            return channels.next_multiple_of(tiling.quantum);
+        }
+        let (grain, grains) = (tiling.grain, channels.div_ceil(tiling.grain));
+        let cached = self.caches.shared_by(workers) / 2 / self.bytes_of(grain);
+        let busy = (2 * TASKS_PER_WORKER * workers).div_ceil(tiling.chunks.max(1));
+        grain * grains.div_ceil(grains.div_ceil(cached.max(busy)))
+    }
+
+    /// The chunks are given, so only narrower strips can make more tasks.
+    fn reducing(&self, group: usize, team: usize) -> Grid {
+        let (tiling, parts) = (self.tiling, self.tiling.chunks);
+        let imbalance =
+            |&strip: &usize| tiling.imbalance(group.min(self.channels), strip, parts.max(1), team);
+        let choices = || tiling.strip_choices(group);
+        let strip = choices()
+            .find(|strip| team == 1 || imbalance(strip) <= GROUP_IMBALANCE)
+            .or_else(|| choices().min_by(|a, b| imbalance(a).total_cmp(&imbalance(b))))
+            .unwrap_or(group);
+        Grid { strip, parts, order: Order::Ascending }
+    }
+
+    /// Strips stay wide where there are units enough: two cores that write the same page draw each
+    /// other's lines in with their prefetchers.
+    fn writing(&self, group: usize, team: usize, order: Order) -> Grid {
+        let tiling = self.tiling;
+        let enough = |&strip: &usize| {
+            team == 1 || group.div_ceil(strip) * tiling.units >= 2 * TASKS_PER_WORKER * team
+        };
+        let choices = || tiling.strip_choices(group);
+        let strip = choices().find(enough).or_else(|| choices().last()).unwrap_or(group);
+        let each = match (team, order) {
+            (1, Order::Ascending) => 1,
+            _ => (self.bytes_of(strip) / team).div_ceil(WRITE_TASK_BYTES).max(if team > 1 {
+                TASKS_PER_WORKER
+            } else {
+                1
+            }),
+        };
+        Grid { strip, parts: each.saturating_mul(team).min(tiling.units), order }
     }
 }
 
@@ -142,11 +210,12 @@ mod tests {
     }
 
     /// The values that the busiest worker gets over the mean, if nobody takes another's tasks.
-    fn imbalance(problem: &Problem, lanes: usize, caches: Caches) -> f64 {
+    fn imbalance(problem: &Problem, step: Step, lanes: usize, caches: Caches) -> f64 {
         let tiling = Tiling::new(problem, lanes);
         let schedule = Schedule::new(problem, &tiling, THREADS, caches);
-        let values_in = |chunk| {
-            let (mut units, mut values) = (tiling.units_of(chunk), 0);
+        let grid = schedule.grid(step);
+        let values_in = |index| {
+            let (mut units, mut values) = (part(tiling.units, grid.parts, index), 0);
             while !units.is_empty() {
                 let (region, count) = tiling.region(0..1, units.clone());
                 values += region.rows * region.fold * region.inner.len();
@@ -154,7 +223,7 @@ mod tests {
             }
             values
         };
-        let chunks: Vec<usize> = (0..tiling.chunks).map(values_in).collect();
+        let chunks: Vec<usize> = (0..grid.parts).map(values_in).collect();
         let cut = |len: usize, width: usize| {
             (0..len).step_by(width).map(move |start| width.min(len - start))
         };
@@ -170,9 +239,7 @@ mod tests {
             Sharing::WholeGroups => busiest(groups.collect()) * chunks.iter().sum::<usize>(),
             Sharing::EachStep => {
                 let tasks = |strip| chunks.iter().map(move |values| strip * values);
-                groups
-                    .map(|group| busiest(cut(group, schedule.strip).flat_map(tasks).collect()))
-                    .sum()
+                groups.map(|group| busiest(cut(group, grid.strip).flat_map(tasks).collect())).sum()
             }
         };
         (load * THREADS) as f64 / problem.x().len() as f64
@@ -202,7 +269,9 @@ mod tests {
                     for (lanes, caches) in
                         [(32, Caches::TYPICAL), (32, server), (16, server), (8, Caches::TYPICAL)]
                     {
-                        let imbalance = imbalance(problem, lanes, caches);
+                        let [reducing, writing] = [Step::Moments, Step::Apply]
+                            .map(|step| imbalance(problem, step, lanes, caches));
+                        let imbalance = reducing.max(writing);
                         checked += 1;
                         if imbalance > 1.25 {
                             uneven.push(format!("{problem}, {lanes} lanes: {imbalance:.2}"));

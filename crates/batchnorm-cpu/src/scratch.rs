@@ -73,9 +73,9 @@ pub(crate) struct ScratchLayout {
 impl ScratchLayout {
     pub(crate) fn new(problem: &Problem, tiling: &Tiling, schedule: &Schedule) -> Self {
         let (columns, totals) = match tiling.family {
-            Family::Planar => (0, schedule.strip),
+            Family::Planar => (0, schedule.widest_strip()),
             Family::Interleaved => {
-                let columns = tiling.columns(schedule.strip) + TABLE_PADDING;
+                let columns = tiling.columns(schedule.widest_strip()) + TABLE_PADDING;
                 (columns, columns)
             }
         };
@@ -83,7 +83,8 @@ impl ScratchLayout {
         // Any tensor of a narrower type may have to go through f64.
         let may_stage =
             |arg: Arg| tiling.staged[arg] || problem.has(arg) && problem.dtype() != DType::F64;
-        let staged_values = tiling.columns(staged_channels.min(schedule.strip)) * staged_units;
+        let staged_values =
+            tiling.columns(staged_channels.min(schedule.widest_strip())) * staged_units;
         let mut layout = Self {
             columns,
             totals,

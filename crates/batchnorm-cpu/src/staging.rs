@@ -1,11 +1,11 @@
 //! Repacking a region of a tensor to and from a dense buffer. It serves tensors that kernels cannot
 //! address, and channels that must be computed in f64.
 
-use std::cmp::Reverse;
 use std::ops::Range;
 
 use batchnorm_core::{Arg, DType, Element, with_element};
 
+use crate::copy::{Loop, Loops, convert, copy};
 use crate::tiling::{Region, Tiling};
 
 /// One tensor's values in a region, and their places in a `rows × fold × channels × inner` buffer.
@@ -25,16 +25,6 @@ pub(crate) struct Packed {
     pub(crate) dtype: DType,
 }
 
-/// One loop of a copy.
-#[derive(Clone, Copy, Debug)]
-struct Loop {
-    count: usize,
-    from: usize,
-    to: usize,
-}
-
-type Loops = [Loop; 4];
-
 impl Repack<'_> {
     /// # Safety
     ///
@@ -45,8 +35,8 @@ impl Repack<'_> {
             with_element!(self.dtype, T => unsafe {
                 let from = self.address.cast::<T>().add(tensor);
                 match packed.dtype == self.dtype {
-                    true => copy(from, packed.address.cast::<T>().add(buffer), loops, |value| value),
-                    false => copy(from, packed.address.cast::<f64>().add(buffer), loops, T::to_f64),
+                    true => copy(from, packed.address.cast::<T>().add(buffer), loops),
+                    false => convert(from, packed.address.cast::<f64>().add(buffer), loops, T::to_f64),
                 }
             });
         }
@@ -62,8 +52,8 @@ impl Repack<'_> {
             with_element!(self.dtype, T => unsafe {
                 let to = self.address.cast::<T>().add(tensor);
                 match packed.dtype == self.dtype {
-                    true => copy(packed.address.cast::<T>().add(buffer), to, loops, |value| value),
-                    false => copy(packed.address.cast::<f64>().add(buffer), to, loops, T::from_f64),
+                    true => copy(packed.address.cast::<T>().add(buffer), to, loops),
+                    false => convert(packed.address.cast::<f64>().add(buffer), to, loops, T::from_f64),
                 }
             });
         }
@@ -85,7 +75,7 @@ impl Repack<'_> {
             let loops = loops.map(|it| Loop { from: 0, to: it.from, ..it });
             // SAFETY: padding is part of a blocked tensor, and goes with its last channel.
             with_element!(self.dtype, T => unsafe {
-                copy(&T::default(), self.address.cast::<T>().add(tensor), loops, |zero| zero)
+                convert(&T::default(), self.address.cast::<T>().add(tensor), loops, |zero| zero)
             });
         }
     }
@@ -120,50 +110,5 @@ impl Repack<'_> {
             ];
             Some((origin + axis.offset(first), (first - region.channels.start) * plane, loops))
         })
-    }
-}
-
-/// Merges the loops that continue one another on both sides, and orders them so that the innermost
-/// writes adjacent values.
-fn simplify(mut loops: Loops) -> Loops {
-    let order = |it: &Loop| (it.count > 1, Reverse(it.to));
-    loops.sort_unstable_by_key(order);
-    for index in 1..loops.len() {
-        let (outer, inner) = (loops[index - 1], loops[index]);
-        if (outer.from, outer.to) == (inner.from * inner.count, inner.to * inner.count) {
-            loops[index].count *= outer.count;
-            loops[index - 1].count = 1;
-        }
-    }
-    loops.sort_unstable_by_key(order);
-    loops
-}
-
-/// # Safety
-///
-/// All that the loops reach must be readable from `from` and writable from `to`, and apart.
-unsafe fn copy<A: Copy, B>(from: *const A, to: *mut B, loops: Loops, convert: impl Fn(A) -> B) {
-    let [first, second, third, last] = simplify(loops);
-    for i in 0..first.count {
-        for j in 0..second.count {
-            for k in 0..third.count {
-                // SAFETY: the caller's.
-                unsafe {
-                    let from = from.add(i * first.from + j * second.from + k * third.from);
-                    let to = to.add(i * first.to + j * second.to + k * third.to);
-                    let run = |from_step: usize, to_step: usize| {
-                        for l in 0..last.count {
-                            to.add(l * to_step).write(convert(from.add(l * from_step).read()));
-                        }
-                    };
-                    // Constant steps let the compiler vectorise the common cases.
-                    match (last.from, last.to) {
-                        (0, 1) => run(0, 1),
-                        (1, 1) => run(1, 1),
-                        (from_step, to_step) => run(from_step, to_step),
-                    }
-                }
-            }
-        }
     }
 }

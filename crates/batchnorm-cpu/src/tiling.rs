@@ -10,7 +10,7 @@ use std::ops::Range;
 use batchnorm_core::{Arg, Axis, Geometry, PerTensor, Problem};
 
 use crate::kernels::{Family, ValidityBits};
-use crate::team::part;
+use crate::tables::Columns;
 use crate::tuning::*;
 
 #[derive(Clone, Debug)]
@@ -33,8 +33,10 @@ pub(crate) struct Tiling {
     units_per_line: usize,
     /// The kernel rows that lie at a constant distance, and each tensor's distance.
     pub(crate) kernel_rows: Axis,
-    units: usize,
+    pub(crate) units: usize,
     pub(crate) chunks: usize,
+    /// The fewest channels, in whole quanta, that memory delivers at full speed apart from the rest.
+    pub(crate) grain: usize,
 }
 
 /// A box of the index space that one kernel call covers.
@@ -60,7 +62,20 @@ impl Tiling {
         let leads = problem.tensors().take(if problem.is_uniform() { 1 } else { usize::MAX });
         let staged = |tiling: &Self| Arg::TENSORS.iter().filter(|&&arg| tiling.staged[arg]).count();
         let tilings = leads.map(|(lead, _)| Self::led_by(problem, lead, lanes));
-        let mut tiling = tilings.min_by_key(staged).expect("every problem has x");
+        let mut tiling = tilings
+            .min_by_key(|tiling| {
+                (
+                    staged(tiling),
+                    tiling.quantum == STAGED_CHANNELS && tiling.family == Family::Planar,
+                )
+            })
+            .expect("every problem has x");
+        let geometry = &tiling.geometry;
+        let run = match tiling.block > 1 || geometry.rows() <= 1 {
+            true => 1,
+            false => MIN_RUN_BYTES.div_ceil(geometry.inner().size * problem.dtype().size()),
+        };
+        tiling.grain = run.next_multiple_of(tiling.quantum);
         tiling.chunks = tiling.choose_chunks(problem.x().len() * problem.dtype().size());
         tiling
     }
@@ -104,6 +119,7 @@ impl Tiling {
             kernel_rows: line,
             units: 0,
             chunks: 0,
+            grain: 0,
             geometry: geometry.clone(),
         };
 
@@ -149,7 +165,13 @@ impl Tiling {
         let workers = design_workers(bytes);
         let strip = self.strip_choices(self.channels).last().unwrap_or(1);
         let imbalance = |&chunks: &usize| self.imbalance(self.channels, strip, chunks, workers);
-        let choices = 1..=self.units.min(MAX_CHUNKS);
+        // Narrow strips serve many workers, but a few do better on whole rows.
+        let fewest = if self.channels < 2 * TASKS_PER_WORKER * self.grain {
+            workers.min(TASKS_PER_WORKER)
+        } else {
+            1
+        };
+        let choices = fewest.min(self.units).max(1)..=self.units.min(MAX_CHUNKS);
         let good = choices.clone().find(|chunks| imbalance(chunks) <= TILING_IMBALANCE);
         good.or_else(|| choices.min_by(|a, b| imbalance(a).total_cmp(&imbalance(b)))).unwrap_or(0)
     }
@@ -173,9 +195,7 @@ impl Tiling {
         match self.family {
             Family::Planar => self.channels.max(1).next_multiple_of(self.quantum),
             Family::Interleaved if self.block > 1 => self.block,
-            Family::Interleaved => {
-                self.quantum * (PREFERRED_COLUMNS / self.columns(self.quantum)).max(1)
-            }
+            Family::Interleaved => self.quantum * (MAX_COLUMNS / self.columns(self.quantum)).max(1),
         }
     }
 
@@ -198,17 +218,28 @@ impl Tiling {
         self.fold * channels * self.segment
     }
 
+    /// What some channels have an entry for in a tile's coefficients and totals.
+    pub(crate) fn entries(&self, channels: usize) -> Columns {
+        match self.family {
+            Family::Planar => Columns { fold: 1, channels, plane: 1 },
+            Family::Interleaved => Columns { fold: self.fold, channels, plane: self.segment },
+        }
+    }
+
     /// The channels and the units of the largest repacked tile.
     pub(crate) fn staged_tile(&self) -> (usize, usize) {
         let channels = match self.family {
             Family::Planar => self.quantum,
-            Family::Interleaved => self.quantum * (64 / self.columns(self.quantum)).max(1),
+            Family::Interleaved => {
+                self.quantum * (STAGED_COLUMNS / self.columns(self.quantum)).max(1)
+            }
         };
         (channels, (STAGED_VALUES / self.columns(channels)).clamp(1, self.units.max(1)))
     }
 
-    pub(crate) fn units_of(&self, chunk: usize) -> Range<usize> {
-        part(self.units, self.chunks, chunk)
+    /// Whether neighbouring values belong to different channels throughout.
+    pub(crate) fn is_channels_last(&self) -> bool {
+        self.block == 1 && self.geometry.inner().size == 1
     }
 
     /// The longest region that starts with the first of `units` and stays within them, and the
@@ -244,7 +275,7 @@ impl Tiling {
 
 /// How many of the `line` adjacent rows of `width` values to treat as one: at most `most`.
 fn choose_fold(width: usize, line: usize, most: usize, lanes: usize) -> usize {
-    if line <= most && line * width <= PREFERRED_COLUMNS {
+    if line <= most && line * width <= MAX_COLUMNS {
         return line.max(1);
     }
     match factor_to_whole(width, lanes) {

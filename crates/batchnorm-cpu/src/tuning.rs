@@ -22,10 +22,7 @@ pub(crate) const INTERLEAVED_RUN: usize = 16 * ROW_BLOCK;
 
 /// The most columns of an interleaved tile. Wider tiles avoid partial vectors for more shapes, and
 /// their tables of coefficients fall out of the first-level cache.
-pub(crate) const MAX_COLUMNS: usize = 4096;
-
-/// The columns that a tile has if it can choose: as many as keep the tables in the first-level cache.
-pub(crate) const PREFERRED_COLUMNS: usize = 2048;
+pub(crate) const MAX_COLUMNS: usize = 2048;
 
 /// The fewest columns that a tile has if it can choose. Narrower ones spend more on starting rows;
 /// wider ones spend more on merging columns, and split a wide tensor among fewer threads.
@@ -36,7 +33,7 @@ pub(crate) const MIN_TABLE_ROWS: usize = 8;
 
 /// Planes up to this length, if they are not whole vectors, run as interleaved columns: that avoids
 /// a partial vector per plane, at the price of the tables.
-pub(crate) const SHORT_PLANE: usize = 1024;
+pub(crate) const SHORT_PLANE: usize = 256;
 
 /// The values in a piece of a plane: the finest split of one among threads.
 pub(crate) const SEGMENT: usize = 2048;
@@ -47,6 +44,16 @@ pub(crate) const STAGED_VALUES: usize = 8192;
 
 /// The channels of a repacked planar tile: enough to use the cache lines of a channels-last tensor.
 pub(crate) const STAGED_CHANNELS: usize = 32;
+
+/// The columns of a repacked interleaved tile. With fewer it has more rows, and so longer runs in a
+/// channels-first tensor and shorter ones in a channels-last one.
+pub(crate) const STAGED_COLUMNS: usize = 64;
+
+/// The bytes that a group reads in one piece, at least, for memory to deliver at full speed.
+pub(crate) const MIN_RUN_BYTES: usize = 4096;
+
+/// Tasks per worker, so that the others can cover for one that starts late.
+pub(crate) const TASKS_PER_WORKER: usize = 4;
 
 /// The most partial sums of a channel. It bounds scratch, and the threads that can share a channel.
 pub(crate) const MAX_CHUNKS: usize = 256;
@@ -83,15 +90,13 @@ pub(crate) const MIN_WORKER_BYTES: usize = 120_000;
 /// as it is prefetched. Smaller groups cost more set-up.
 pub(crate) const GROUP_DIVISOR: usize = 8;
 
-/// The bytes that a group reads in one piece, at least, for memory to deliver at full speed.
-pub(crate) const MIN_RUN_BYTES: usize = 4096;
+/// The input bytes of a writing task. Smaller ones finish together and follow the cache more
+/// closely backwards; each costs a hand-out and restarts the prefetches.
+pub(crate) const WRITE_TASK_BYTES: usize = 256 << 10;
 
 /// The imbalance up to which workers take whole groups. Sharing each group instead balances better,
 /// but forks twice and reuses caches less.
 pub(crate) const GROUP_IMBALANCE: f64 = 1.15;
-
-/// Tasks per worker, so that the others can cover for one that starts late.
-pub(crate) const TASKS_PER_WORKER: usize = 4;
 
 /// How far ahead a sequential read prefetches: the bytes in flight that hide memory latency.
 pub(crate) const PREFETCH_BYTES: usize = 4096;
@@ -101,6 +106,10 @@ pub(crate) const SHORT_RUN_BYTES: usize = 32 << 10;
 
 /// Shorter runs are not streamed: the partly written cache lines at their ends cost too much.
 pub(crate) const MIN_STREAM_BYTES: usize = 1024;
+
+/// How long a waiting thread spins before it starts to offer its core. Each offer is a system call,
+/// which delays noticing that the wait is over.
+pub(crate) const SPIN: Duration = Duration::from_micros(3);
 
 /// How long a rayon helper waits for more work. It bridges a call's two forks and back-to-back
 /// calls, and holds up other users of the pool for as long.

@@ -104,7 +104,8 @@ macro_rules! kernels {
                 #[inline(always)]
                 unsafe fn run<S: Math<F>>(simd: S, tile: &Tile, mode: &Mode) {
                     // Local copies, which no store through the tile's pointers can change.
-                    let (tile, mode) = (*tile, M::fix(*mode));
+                    let next_group = mode.next_group.filter(|_| !Step::$step.reduces());
+                    let (tile, mode) = (*tile, Mode { next_group, ..M::fix(*mode) });
                     // SAFETY: the caller's.
                     unsafe { $module::$walk::<steps::$step, S, F, T>(simd, &tile, &mode) }
                 }

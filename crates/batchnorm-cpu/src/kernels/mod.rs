@@ -56,8 +56,6 @@ pub(crate) struct Tile {
     pub(crate) totals: [*mut f64; 2],
     /// Room for the same sums over a run of rows, per column.
     pub(crate) runs: [*mut u8; 2],
-    /// The rows that an interleaved kernel works on at once: a power of two, at most a run.
-    pub(crate) row_block: usize,
     /// In a padded batch, the position of the first value, and the positions from row to row.
     pub(crate) position: usize,
     pub(crate) row_positions: usize,
@@ -91,10 +89,12 @@ pub(crate) struct Mode {
     pub(crate) frozen: bool,
     pub(crate) gate_bits: Option<GateBits>,
     pub(crate) validity: Option<ValidityBits>,
+    /// How far from each value of `x` and `dy` lies the one to prefetch for the next group.
+    pub(crate) next_group: Option<usize>,
     pub(crate) stores: PerTensor<Store>,
 }
 
-/// The activation mask: a bit for each value of a dense `x`, set where a ReLU is flat.
+/// The activation mask: a bit for each value of a dense `x`, set where a ReLU passes its input on.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct GateBits {
     pub(crate) address: NonNull<u8>,

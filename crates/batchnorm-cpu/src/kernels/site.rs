@@ -5,7 +5,7 @@ use std::ops::Range;
 use batchnorm_core::{Arg, Element, PerTensor};
 
 use super::{Mode, Tile};
-use crate::simd::{Float, Mask, Math, Vector, prefetch};
+use crate::simd::{Float, Level, Mask, Math, Vector, prefetch};
 use crate::tuning::CACHE_LINE;
 
 /// The start of a run of adjacent values in each tensor of a tile.
@@ -93,7 +93,13 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
     pub(super) fn read(&self, tensor: Arg) -> Vector<S, F> {
         let ahead = self.run.ahead[tensor].wrapping_add(self.column).cast::<u8>();
         for line in 0..(Self::LANES * size_of::<T>()).div_ceil(CACHE_LINE) {
-            prefetch(ahead.wrapping_add(line * CACHE_LINE));
+            prefetch(ahead.wrapping_add(line * CACHE_LINE), Level::First);
+            if let Some(distance) =
+                self.mode.next_group.filter(|_| matches!(tensor, Arg::X | Arg::Dy))
+            {
+                let later = self.address(tensor).wrapping_add(distance).cast::<u8>();
+                prefetch(later.wrapping_add(line * CACHE_LINE), Level::Second);
+            }
         }
         // SAFETY: `new` was promised these values.
         unsafe { Vector::load(self.simd, self.address(tensor), self.count) }
@@ -130,9 +136,9 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
     }
 
     #[inline(always)]
-    pub(super) fn write_gate_bits(&self, flat: Mask<S, F>) {
+    pub(super) fn write_gate_bits(&self, open: Mask<S, F>) {
         if let Some(slot) = self.gate_slot() {
-            let bytes = flat.to_bits().to_le_bytes();
+            let bytes = open.to_bits().to_le_bytes();
             // SAFETY: the mask has a bit for each value of x, and this slot is this vector's alone.
             unsafe { slot.copy_from_nonoverlapping(bytes.as_ptr(), Self::LANES / 8) };
         }

@@ -71,14 +71,14 @@ impl Map for Apply {
     ) {
         let z = before_activation(at, channel);
         if at.has_gate_bits() {
-            at.write_gate_bits(is_flat::<S, F, T>(at.mode.activation, z));
+            at.write_gate_bits(is_open::<S, F, T>(at.mode.activation, z));
         }
         let y = match at.mode.activation {
             Activation::Identity => z,
             Activation::Relu => z.max(0.0),
             Activation::Relu6 => z.max(0.0).min(6.0),
             Activation::LeakyRelu { slope } => {
-                z.at_most(z.constant(0.0)).select(z * z.constant(slope), z)
+                z.exceeds(z.constant(0.0)).select(z, z * z.constant(slope))
             }
             Activation::Silu => z * sigmoid(z),
         };
@@ -132,7 +132,7 @@ fn gradient<S: Math<F>, F: Float, T: Element<Param = F>>(
     channel: &Coefficients<Vector<S, F>>,
 ) -> Vector<S, F> {
     let dy = at.read(Arg::Dy);
-    let where_flat = match at.mode.activation {
+    let where_shut = match at.mode.activation {
         Activation::Identity => return dy,
         Activation::Relu | Activation::Relu6 => dy.constant(0.0),
         Activation::LeakyRelu { slope } => dy * dy.constant(slope),
@@ -142,17 +142,17 @@ fn gradient<S: Math<F>, F: Float, T: Element<Param = F>>(
             return dy * (s * z.mul_add(one - s, one));
         }
     };
-    let flat = match at.has_gate_bits() {
+    let open = match at.has_gate_bits() {
         true => at.read_gate_bits(),
-        false => is_flat::<S, F, T>(at.mode.activation, at.read(Arg::Y)),
+        false => is_open::<S, F, T>(at.mode.activation, at.read(Arg::Y)),
     };
-    flat.select(where_flat, dy)
+    open.select(dy, where_shut)
 }
 
-/// The lanes that are off the unit-slope piece of a ReLU. The bounds are where `T` rounds to 0 and
-/// to 6, so the answer is the same for `z` as for the `y` that is stored.
+/// The lanes that are NaN or on the unit-slope piece of a ReLU. The bounds are where `T` rounds to 0
+/// and to 6, so the answer is the same for `z` as for the `y` that is stored.
 #[inline(always)]
-fn is_flat<S: Math<F>, F: Float, T: Element>(
+fn is_open<S: Math<F>, F: Float, T: Element>(
     activation: Activation,
     value: Vector<S, F>,
 ) -> Mask<S, F> {
@@ -161,10 +161,10 @@ fn is_flat<S: Math<F>, F: Float, T: Element>(
         DType::BF16 => (two_to(-134), 6.0 - two_to(-6)),
         DType::F32 | DType::F64 => (0.0, 6.0),
     };
-    let below = value.at_most(value.constant(low));
+    let positive = value.exceeds(value.constant(low));
     match activation {
-        Activation::Relu6 => below | value.constant(high).at_most(value),
-        _ => below,
+        Activation::Relu6 => positive & value.constant(high).exceeds(value),
+        _ => positive,
     }
 }
 

@@ -136,8 +136,8 @@ math! {
                 cast(_mm_add_ps(_mm256_castps256_ps128(a), _mm256_extractf128_ps::<1>(a)));
             (a + c) + (b + d)
         };
-        at_most(a, b) = _mm256_cmp_ps::<_CMP_LE_OQ>(a, b);
-        either(a, b) = _mm256_or_ps(a, b);
+        exceeds(a, b) = _mm256_cmp_ps::<_CMP_NLE_UQ>(a, b);
+        both(a, b) = _mm256_and_ps(a, b);
         select(mask, yes, no) = _mm256_blendv_ps(no, yes, mask);
         pack(masks) = (_mm256_movemask_ps(masks[0]) | _mm256_movemask_ps(masks[1]) << 8) as u32;
         unpack(bits) = {
@@ -170,8 +170,8 @@ math! {
             let [a, b, c, d]: [f64; 4] = cast(a);
             (a + c) + (b + d)
         };
-        at_most(a, b) = _mm256_cmp_pd::<_CMP_LE_OQ>(a, b);
-        either(a, b) = _mm256_or_pd(a, b);
+        exceeds(a, b) = _mm256_cmp_pd::<_CMP_NLE_UQ>(a, b);
+        both(a, b) = _mm256_and_pd(a, b);
         select(mask, yes, no) = _mm256_blendv_pd(no, yes, mask);
         pack(masks) = (_mm256_movemask_pd(masks[0]) | _mm256_movemask_pd(masks[1]) << 4) as u32;
         unpack(bits) = {

@@ -127,8 +127,8 @@ math! {
         min(bound, value) = _mm512_min_ps(bound, value);
         into_exponent(a) = cast(_mm512_slli_epi32::<23>(cast(a)));
         sum(a) = _mm512_reduce_add_ps(a);
-        at_most(a, b) = _mm512_cmp_ps_mask::<_CMP_LE_OQ>(a, b);
-        either(a, b) = a | b;
+        exceeds(a, b) = _mm512_cmp_ps_mask::<_CMP_NLE_UQ>(a, b);
+        both(a, b) = a & b;
         select(mask, yes, no) = _mm512_mask_blend_ps(mask, no, yes);
         pack(masks) = _mm512_kunpackw(masks[1].into(), masks[0].into());
         unpack(bits) = [bits as u16, (bits >> 16) as u16];
@@ -150,8 +150,8 @@ math! {
         min(bound, value) = _mm512_min_pd(bound, value);
         into_exponent(a) = cast(_mm512_slli_epi64::<52>(cast(a)));
         sum(a) = _mm512_reduce_add_pd(a);
-        at_most(a, b) = _mm512_cmp_pd_mask::<_CMP_LE_OQ>(a, b);
-        either(a, b) = a | b;
+        exceeds(a, b) = _mm512_cmp_pd_mask::<_CMP_NLE_UQ>(a, b);
+        both(a, b) = a & b;
         select(mask, yes, no) = _mm512_mask_blend_pd(mask, no, yes);
         pack(masks) = u16::from_le_bytes(masks).into();
         unpack(bits) = (bits as u16).to_le_bytes();

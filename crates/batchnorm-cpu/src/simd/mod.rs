@@ -24,11 +24,11 @@ macro_rules! math {
     (@signature sum($a:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
         math!(@method sum($a: $r) -> $f, $body);
     };
-    (@signature at_most($a:ident, $b:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
-        math!(@method at_most($a: $r, $b: $r) -> $m, $body);
+    (@signature exceeds($a:ident, $b:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
+        math!(@method exceeds($a: $r, $b: $r) -> $m, $body);
     };
-    (@signature either($a:ident, $b:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
-        math!(@method either($a: $m, $b: $m) -> $m, $body);
+    (@signature both($a:ident, $b:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
+        math!(@method both($a: $m, $b: $m) -> $m, $body);
     };
     (@signature select($a:ident, $b:ident, $c:ident) $f:ty, $r:ty, $m:ty, $body:expr) => {
         math!(@method select($a: $m, $b: $r, $c: $r) -> $r, $body);
@@ -145,9 +145,9 @@ pub(crate) trait Math<F>: Registers {
     fn into_exponent(self, a: Self::Register) -> Self::Register;
     /// All lanes added, in a fixed order.
     fn sum(self, a: Self::Register) -> F;
-    /// `a <= b`, which is false for NaN.
-    fn at_most(self, a: Self::Register, b: Self::Register) -> Self::Mask;
-    fn either(self, a: Self::Mask, b: Self::Mask) -> Self::Mask;
+    /// `a > b`, or either is NaN.
+    fn exceeds(self, a: Self::Register, b: Self::Register) -> Self::Mask;
+    fn both(self, a: Self::Mask, b: Self::Mask) -> Self::Mask;
     fn select(self, mask: Self::Mask, yes: Self::Register, no: Self::Register) -> Self::Register;
     /// One bit per lane of two registers, the first lane lowest.
     fn pack(self, masks: [Self::Mask; 2]) -> u32;
@@ -180,20 +180,61 @@ pub(crate) const fn two_to(power: i64) -> f64 {
     f64::from_bits(((1023 + power) as u64) << 52)
 }
 
+/// The values of `T` in `a` and `b`, alternately. It needs only the architecture's baseline.
+#[inline(always)]
+pub(crate) fn zip<T>(a: [u8; 16], b: [u8; 16]) -> [[u8; 16]; 2] {
+    use bytemuck::cast;
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE2 is part of x86-64.
+    unsafe {
+        use std::arch::x86_64::*;
+        let (a, b) = (cast(a), cast(b));
+        cast(match size_of::<T>() {
+            2 => [_mm_unpacklo_epi16(a, b), _mm_unpackhi_epi16(a, b)],
+            4 => [_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)],
+            _ => [_mm_unpacklo_epi64(a, b), _mm_unpackhi_epi64(a, b)],
+        })
+    }
+    #[cfg(not(target_arch = "x86_64"))]
+    cast(std::array::from_fn::<u8, 32, _>(|byte| {
+        let (value, within) = (byte / size_of::<T>(), byte % size_of::<T>());
+        [a, b][value % 2][value / 2 * size_of::<T>() + within]
+    }))
+}
+
+/// The cache that a prefetch fills.
+#[derive(Clone, Copy)]
+pub(crate) enum Level {
+    First,
+    Second,
+}
+
 /// Starts moving the cache line at `address`, which need not be valid, towards this core.
 #[inline(always)]
-pub(crate) fn prefetch(address: *const u8) {
+pub(crate) fn prefetch(address: *const u8, level: Level) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe {
-        std::arch::x86_64::_mm_prefetch::<{ std::arch::x86_64::_MM_HINT_T1 }>(address.cast());
+        use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
+        match level {
+            Level::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            Level::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        }
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a prefetch never faults, and changes nothing that the program can see.
     unsafe {
-        std::arch::asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly, preserves_flags));
+        use std::arch::asm;
+        match level {
+            Level::First => {
+                asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly))
+            }
+            Level::Second => {
+                asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly))
+            }
+        }
     }
-    let _ = address;
+    let _ = (address, level);
 }
 
 /// Orders this thread's streaming stores before all that it does next.

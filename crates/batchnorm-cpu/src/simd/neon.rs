@@ -82,8 +82,8 @@ math! {
         min(bound, value) = vminq_f32(bound, value);
         into_exponent(a) = cast(vshlq_n_u32::<23>(cast(a)));
         sum(a) = vaddvq_f32(a);
-        at_most(a, b) = vcleq_f32(a, b);
-        either(a, b) = vorrq_u32(a, b);
+        exceeds(a, b) = vmvnq_u32(vcleq_f32(a, b));
+        both(a, b) = vandq_u32(a, b);
         select(mask, yes, no) = vbslq_f32(mask, yes, no);
         pack(masks) = {
             let [low, high] = cast(SINGLE_BITS);
@@ -111,8 +111,8 @@ math! {
         min(bound, value) = vminq_f64(bound, value);
         into_exponent(a) = cast(vshlq_n_u64::<52>(cast(a)));
         sum(a) = vaddvq_f64(a);
-        at_most(a, b) = vcleq_f64(a, b);
-        either(a, b) = vorrq_u64(a, b);
+        exceeds(a, b) = vceqzq_u64(vcleq_f64(a, b));
+        both(a, b) = vandq_u64(a, b);
         select(mask, yes, no) = vbslq_f64(mask, yes, no);
         pack(masks) = {
             let [low, high] = cast(DOUBLE_BITS);

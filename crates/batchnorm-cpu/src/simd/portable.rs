@@ -52,8 +52,8 @@ macro_rules! portable {
                 into_exponent(a) =
                     a.map(|lane| $float::from_bits(lane.to_bits() << ($float::MANTISSA_DIGITS - 1)));
                 sum(a) = a.into_iter().sum();
-                at_most(a, b) = from_fn(|i| a[i] <= b[i]);
-                either(a, b) = from_fn(|i| a[i] | b[i]);
+                exceeds(a, b) = from_fn(|i| a[i].partial_cmp(&b[i]).is_none_or(|order| order.is_gt()));
+                both(a, b) = from_fn(|i| a[i] & b[i]);
                 select(mask, yes, no) = from_fn(|i| if mask[i] { yes[i] } else { no[i] });
                 pack(masks) =
                     masks.as_flattened().iter().rfold(0, |bits, &set| bits << 1 | u32::from(set));

@@ -1,7 +1,7 @@
 //! The vector that kernels are written in: two registers, so that half-precision data fills one.
 
 use std::f64::consts::{LN_2, LOG2_E};
-use std::ops::{Add, BitOr, Div, Mul, Sub};
+use std::ops::{Add, BitAnd, Div, Mul, Sub};
 
 use batchnorm_core::{DType, Element};
 use bytemuck::{Zeroable, cast};
@@ -23,7 +23,7 @@ pub(crate) struct Mask<S: Math<F>, F: Float> {
 }
 
 /// Applies an operation of [`Math`] to both registers of its arguments.
-macro_rules! both {
+macro_rules! each {
     ($simd:expr, $operation:ident($($argument:expr),*)) => {
         [$simd.$operation($($argument.registers[0]),*), $simd.$operation($($argument.registers[1]),*)]
     };
@@ -36,7 +36,7 @@ macro_rules! operators {
 
             #[inline(always)]
             fn $method(self, other: Self) -> Self {
-                Self { registers: both!(self.simd, $method(self, other)), ..self }
+                Self { registers: each!(self.simd, $method(self, other)), ..self }
             }
         }
     )*};
@@ -62,25 +62,25 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
     /// `self × factor + addend`.
     #[inline(always)]
     pub(crate) fn mul_add(self, factor: Self, addend: Self) -> Self {
-        Self { registers: both!(self.simd, mul_add(self, factor, addend)), ..self }
+        Self { registers: each!(self.simd, mul_add(self, factor, addend)), ..self }
     }
 
     /// Raises the lanes below `bound` to it. NaN stays.
     #[inline(always)]
     pub(crate) fn max(self, bound: f64) -> Self {
-        Self { registers: both!(self.simd, max(self.constant(bound), self)), ..self }
+        Self { registers: each!(self.simd, max(self.constant(bound), self)), ..self }
     }
 
     /// Lowers the lanes above `bound` to it. NaN stays.
     #[inline(always)]
     pub(crate) fn min(self, bound: f64) -> Self {
-        Self { registers: both!(self.simd, min(self.constant(bound), self)), ..self }
+        Self { registers: each!(self.simd, min(self.constant(bound), self)), ..self }
     }
 
-    /// `self <= other`, which is false for NaN.
+    /// `self > other`, or either is NaN.
     #[inline(always)]
-    pub(crate) fn at_most(self, other: Self) -> Mask<S, F> {
-        Mask { simd: self.simd, registers: both!(self.simd, at_most(self, other)) }
+    pub(crate) fn exceeds(self, other: Self) -> Mask<S, F> {
+        Mask { simd: self.simd, registers: each!(self.simd, exceeds(self, other)) }
     }
 
     /// All lanes added, in a fixed order.
@@ -112,7 +112,7 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
         for &coefficient in INVERSE_FACTORIALS[..degree].iter().rev() {
             series = series.mul_add(rest, self.constant(coefficient));
         }
-        series * Self { registers: both!(self.simd, into_exponent(rounded)), ..self }
+        series * Self { registers: each!(self.simd, into_exponent(rounded)), ..self }
     }
 
     /// Reads `count` values, at most [`Self::LANES`]. The other lanes are zero.
@@ -233,15 +233,15 @@ impl<S: Math<F>, F: Float> Mask<S, F> {
 
     #[inline(always)]
     pub(crate) fn select(self, yes: Vector<S, F>, no: Vector<S, F>) -> Vector<S, F> {
-        Vector { simd: self.simd, registers: both!(self.simd, select(self, yes, no)) }
+        Vector { simd: self.simd, registers: each!(self.simd, select(self, yes, no)) }
     }
 }
 
-impl<S: Math<F>, F: Float> BitOr for Mask<S, F> {
+impl<S: Math<F>, F: Float> BitAnd for Mask<S, F> {
     type Output = Self;
 
     #[inline(always)]
-    fn bitor(self, other: Self) -> Self {
-        Self { registers: both!(self.simd, either(self, other)), ..self }
+    fn bitand(self, other: Self) -> Self {
+        Self { registers: each!(self.simd, both(self, other)), ..self }
     }
 }

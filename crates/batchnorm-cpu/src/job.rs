@@ -1,0 +1,78 @@
+//! A call in progress: what its workers share, and handing out its groups.
+
+use std::ptr::NonNull;
+use std::sync::atomic::AtomicBool;
+
+use batchnorm_core::{Arg, Attached, Call, DType};
+
+use crate::backend::Recipe;
+use crate::kernels::ValidityBits;
+use crate::passes::{Group, Seat};
+use crate::pivots::Samples;
+use crate::schedule::Sharing;
+use crate::team::{Order, Team};
+use crate::validity;
+
+/// Only [`run`] makes one, from a call that fits the recipe.
+pub(crate) struct Job<'a> {
+    pub(crate) recipe: &'a Recipe,
+    pub(crate) call: &'a Call<'a>,
+    /// The values in each channel, without padding.
+    pub(crate) values: usize,
+    pub(crate) samples: &'a Samples,
+    pub(crate) validity: Option<ValidityBits>,
+    /// Set when a tile went through f64, whose kernels leave no activation mask.
+    pub(crate) gate_bits_incomplete: AtomicBool,
+}
+
+// SAFETY: the validity bits are only read once the job has been set up.
+unsafe impl Sync for Job<'_> {}
+
+/// # Safety
+///
+/// As for [`Kernel::run`](batchnorm_core::Kernel::run).
+pub(crate) unsafe fn run(recipe: &Recipe, call: &Call) -> Attached {
+    let Recipe { tiling, schedule, .. } = recipe;
+    let mut job = Job {
+        recipe,
+        call,
+        values: tiling.geometry.rows() * tiling.geometry.inner().size,
+        samples: &recipe.samples,
+        validity: None,
+        gate_bits_incomplete: AtomicBool::new(false),
+    };
+    let valid_samples;
+    if let Some(given) = call.validity() {
+        // SAFETY: this part of the scratch is for these bits, and no worker has started.
+        let bits = unsafe { &mut *recipe.scratch.validity_bits(call.address(Arg::Scratch)) };
+        validity::fill(bits, given);
+        valid_samples =
+            Samples::new(&tiling.geometry, |position| validity::next_valid(bits, position));
+        (job.values, job.samples) = (given.count(), &valid_samples);
+        job.validity = Some(ValidityBits(NonNull::from(bits).cast()));
+    }
+    let everyone = Team { executor: &*recipe.executor, workers: schedule.workers };
+    let alone = Team { workers: 1, ..everyone };
+    let (across_groups, within_group) = match schedule.sharing {
+        Sharing::WholeGroups => (everyone, alone),
+        Sharing::EachStep => (alone, everyone),
+    };
+    across_groups.share(
+        tiling.channels.div_ceil(schedule.group),
+        Order::Ascending,
+        &|worker, groups| {
+            let space = recipe.scratch.group_space(call.address(Arg::Scratch), worker);
+            for start in groups.map(|group| group * schedule.group) {
+                let seat = Seat { job: &job, team: within_group, worker, space };
+                let channels = start..tiling.channels.min(start + schedule.group);
+                match recipe.dtype {
+                    DType::F64 => Group::<f64>::new(seat, channels).run(),
+                    _ => Group::<f32>::new(seat, channels).run(),
+                }
+            }
+        },
+    );
+    let attached =
+        !call.address::<u8>(Arg::Attachment).is_null() && !job.gate_bits_incomplete.into_inner();
+    if attached { Attached::Yes } else { Attached::No }
+}
