@@ -111,8 +111,12 @@ pub(crate) struct Recipe {
 /// The one-bit activation mask, where forward and backward are sure to cut the same vectors.
 fn gate_bits(problem: &Problem, tiling: &Tiling, lanes: usize) -> Option<Attachment> {
     let x = problem.x();
-    let usable = (problem.pass() == Pass::Forward || problem.pass() == Pass::Backward)
-        && problem.has(Arg::Saved)
+    let hands_over = match problem.pass() {
+        Pass::Forward | Pass::Backward => problem.has(Arg::Saved),
+        Pass::Apply | Pass::GradSums | Pass::GradApply => true,
+        Pass::Inference | Pass::FrozenBackward | Pass::Moments => false,
+    };
+    let usable = hands_over
         && problem.activation().gates_from_output()
         && problem.is_uniform()
         && !tiling.any_staged
