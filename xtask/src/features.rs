@@ -4,6 +4,8 @@ use anyhow::{Context, Result};
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
+use crate::examples;
+
 /// It compiles oneDNN, which takes ten minutes or more.
 const SLOW: &str = "onednn-vendored";
 
@@ -19,18 +21,20 @@ pub(crate) fn check(sh: &Shell) -> Result<()> {
 /// Checks the slow feature, in the profile that its tests have built oneDNN in.
 pub(crate) fn check_slow(sh: &Shell) -> Result<()> {
     lint(sh, &["--release", "--features", SLOW])?;
-    lint(sh, &["--release", "--all-features"])
+    lint(sh, &["--release", "--features", &facade_features(sh)?.join(",")])
 }
 
 fn lint(sh: &Shell, options: &[&str]) -> Result<()> {
     Ok(cmd!(sh, "cargo clippy --locked --package batchnorm {options...} -- -D warnings").run()?)
 }
 
+/// Those that can be built on this machine.
 fn facade_features(sh: &Shell) -> Result<Vec<String>> {
     let metadata = cmd!(sh, "cargo metadata --format-version 1 --no-deps").read()?;
     let metadata: Value = serde_json::from_str(&metadata)?;
     let mut packages = metadata["packages"].as_array().into_iter().flatten();
     let facade = packages.find(|package| package["name"] == "batchnorm");
     let features = facade.and_then(|facade| facade["features"].as_object());
-    Ok(features.context("the workspace has no `batchnorm`")?.keys().cloned().collect())
+    let features = features.context("the workspace has no `batchnorm`")?.keys().cloned();
+    Ok(features.filter(|feature| feature != "mpi" || examples::mpi_feature(sh).is_some()).collect())
 }

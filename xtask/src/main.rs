@@ -2,6 +2,7 @@
 
 mod bench;
 mod conda;
+mod examples;
 mod features;
 mod onednn;
 mod paths;

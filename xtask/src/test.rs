@@ -3,11 +3,12 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{features, onednn, python};
+use crate::{examples, features, onednn, python};
 
 /// The features that the lints, the docs and the tests all build with, as `package/feature`.
 /// Compiling is most of a run's time, and every further set of features compiles again.
-const FEATURES: &[&str] = &["batchnorm/onednn", "batchnorm-bench/onednn"];
+const FEATURES: &[&str] =
+    &["batchnorm/onednn", "batchnorm-bench/onednn", "batchnorm/ndarray", "batchnorm/safetensors"];
 
 /// Checks formatting, lints, types and docs, and runs the tests.
 #[derive(clap::Args)]
@@ -24,13 +25,15 @@ impl Test {
         lint_python(sh)?;
         onednn::provide(sh)?;
 
-        let all = &["--locked", "--workspace", "--features", &FEATURES.join(",")];
+        let features = [FEATURES, examples::mpi_feature(sh).as_slice()].concat().join(",");
+        let all = &["--locked", "--workspace", "--features", &features];
         cmd!(sh, "cargo clippy {all...} --all-targets -- -D warnings").run()?;
         cmd!(sh, "cargo doc {all...} --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()?;
         // Apart from the other tests, because `ignore` on a doctest means that it cannot run.
         cmd!(sh, "cargo test {all...} --doc").run()?;
         let ignored = self.full.then_some("--include-ignored");
         cmd!(sh, "cargo test {all...} --tests --no-fail-fast -- {ignored...}").run()?;
+        examples::check(sh, all)?;
         features::check(sh)?;
         if self.full {
             onednn::check_fully(sh, all)?;

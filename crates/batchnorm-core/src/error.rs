@@ -77,6 +77,8 @@ pub enum Invalid {
     Pass { expected: Pass, actual: Pass },
     #[error("expected {expected} channels, got {actual}")]
     Channels { expected: usize, actual: usize },
+    #[error("{name} must hold {expected} values, got {actual}")]
+    Count { name: &'static str, expected: usize, actual: usize },
     #[error("{name} of channel {channel} must be {expected}, got {actual}")]
     ChannelValue { name: &'static str, channel: usize, expected: &'static str, actual: f64 },
     #[error("{arg} was given twice")]

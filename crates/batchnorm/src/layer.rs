@@ -104,6 +104,13 @@ pub struct Trained<T> {
     x_layout: Layout,
 }
 
+impl<T: Element> Trained<T> {
+    /// `x` in the layout that it had, and `dy` in that of `y`.
+    pub(crate) fn views<'a>(&'a self, x: &'a [T], dy: &'a [T]) -> Result<[View<'a>; 2]> {
+        Ok([View::new(x, &self.x_layout)?, View::new(dy, self.y.layout())?])
+    }
+}
+
 /// The result of [`BatchNorm::backward`].
 #[derive(Clone, Debug, PartialEq)]
 #[non_exhaustive]
@@ -140,16 +147,15 @@ impl<P: Param> BatchNorm<P> {
 
     /// Normalises `x` by its own statistics, and updates the running ones.
     pub fn train<T: Element<Param = P>>(&mut self, x: &[T], layout: &Layout) -> Result<Trained<T>> {
-        self.train_by(run, x, layout)
+        self.train_by(run, View::new(x, layout)?)
     }
 
     pub(crate) fn train_by<T: Element<Param = P>>(
         &mut self,
         run: impl FnOnce(Op) -> Result<()>,
-        x: &[T],
-        layout: &Layout,
+        x: View,
     ) -> Result<Trained<T>> {
-        let x = View::new(x, layout)?;
+        let layout = x.layout();
         let (mut y, mut saved) = (Tensor::zeros_like(layout)?, Saved::new());
         run(self.train_op(x, y.view_mut()).save(&mut saved))?;
         Ok(Trained { y, saved, x_layout: *layout })
@@ -162,29 +168,30 @@ impl<P: Param> BatchNorm<P> {
         dy: &[T],
         trained: &Trained<T>,
     ) -> Result<Gradients<T>> {
-        self.backward_by(run, x, dy, trained)
+        self.backward_by(run, trained.views(x, dy)?, trained)
     }
 
     pub(crate) fn backward_by<T: Element<Param = P>>(
         &self,
         run: impl FnOnce(Op) -> Result<()>,
-        x: &[T],
-        dy: &[T],
+        [x, dy]: [View; 2],
         trained: &Trained<T>,
     ) -> Result<Gradients<T>> {
-        let Trained { y, saved, x_layout } = trained;
+        let Trained { y, saved, .. } = trained;
         let mut dx = Tensor::zeros_like(y.layout())?;
         let (mut dscale, mut dshift) = (self.scale.clone(), self.shift.clone());
-        let op = self.backward_op(View::new(x, x_layout)?, View::new(dy, y.layout())?, saved);
-        let op = op.output(y.view()).dx(dx.view_mut());
+        let op = self.backward_op(x, dy, saved).output(y.view()).dx(dx.view_mut());
         run(op.with(dscale.as_mut(), Op::dscale).with(dshift.as_mut(), Op::dshift))?;
         Ok(Gradients { dx, dscale, dshift })
     }
 
     /// Normalises `x` by the running statistics.
     pub fn infer<T: Element<Param = P>>(&self, x: &[T], layout: &Layout) -> Result<Tensor<T>> {
-        let x = View::new(x, layout)?;
-        let mut y = Tensor::zeros_like(layout)?;
+        self.infer_view(View::new(x, layout)?)
+    }
+
+    pub(crate) fn infer_view<T: Element<Param = P>>(&self, x: View) -> Result<Tensor<T>> {
+        let mut y = Tensor::zeros_like(x.layout())?;
         run(self.infer_op(x, y.view_mut()))?;
         Ok(y)
     }

@@ -1,13 +1,25 @@
 #![doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 
+#[cfg(feature = "ndarray")]
+mod arrays;
+#[cfg(feature = "safetensors")]
+mod checkpoint;
+mod checks;
 mod context;
+mod fold;
 mod layer;
+#[cfg(doctest)]
+mod manual;
+#[cfg(feature = "mpi")]
+mod mpi;
 mod population;
 mod registry;
 mod scratch;
 mod sync;
 mod tensor;
 
+#[cfg(feature = "ndarray")]
+pub use arrays::{ArrayInput, ArrayOutput};
 pub use batchnorm_core::{
     Access, Activation, Arg, Backend, Buffer, BufferMut, Cache, CacheStats, DType, Device, Dy,
     Element, Error, Estimator, Format, Grad, GradSums, Invalid, Layout, MAX_RANK, Moments,
@@ -18,7 +30,10 @@ pub use batchnorm_core::{
 pub use batchnorm_cpu::{Executor, Isa, Native, Rayon, Serial};
 #[cfg(feature = "onednn")]
 pub use batchnorm_onednn::{OneDnn, PrimitiveKey};
+#[cfg(feature = "safetensors")]
+pub use checkpoint::{Checkpoint, CheckpointError, CheckpointFault, Names};
 pub use context::{BackendInfo, Context, ContextBuilder, Explanation};
+pub use fold::{Affine, Folded, WeightOrder, Weights};
 pub use layer::{BatchNorm, Config, Gradients, RunningStatistics, Trained};
 pub use population::Population;
 pub use sync::{Collective, ExchangeError, SyncGroup};

@@ -4,6 +4,7 @@ use batchnorm_core::{
     Element, Estimator, Invalid, Layout, Moments, Op, Param, Result, Split, View,
 };
 
+use crate::checks::{check_channels, finite};
 use crate::{BatchNorm, Context, RunningStatistics, Tensor};
 
 /// The moments of every value seen so far, in f64. Each value weighs the same, whatever its batch,
@@ -67,35 +68,26 @@ impl Population {
     /// The mean and variance of all the values. It fails if there are too few for the estimator, or
     /// if a channel's are not finite in `P`.
     pub fn statistics<P: Param>(&self, estimator: Estimator) -> Result<RunningStatistics<P>> {
-        let (lost_degrees, enough) = match estimator {
+        let (lost_degrees, expected) = match estimator {
             Estimator::Biased => (0.0, "1 or more"),
             Estimator::Unbiased => (1.0, "2 or more for an unbiased variance"),
         };
-        let estimate = |(channel, all): (usize, &Moments)| {
-            let wrong =
-                |name, expected, actual| Invalid::ChannelValue { name, channel, expected, actual };
-            let finite = |name, value: f64| match P::from_f64(value) {
-                rounded if rounded.to_f64().is_finite() => Ok(rounded),
-                _ => Err(wrong(name, "finite in the parameter type", value)),
-            };
+        let estimate = |(channel, all): (usize, &Moments)| -> Result<(P, P)> {
             if all.count <= lost_degrees {
-                return Err(wrong("the number of values", enough, all.count));
+                let (name, actual) = ("the number of values", all.count);
+                return Err(Invalid::ChannelValue { name, channel, expected, actual }.into());
             }
             let variance = all.variance * (all.count / (all.count - lost_degrees));
-            Ok((finite("the mean", all.mean)?, finite("the variance", variance)?))
+            Ok((finite("the mean", channel, all.mean)?, finite("the variance", channel, variance)?))
         };
         let (mean, variance) =
-            self.moments.iter().enumerate().map(estimate).collect::<Result<_, _>>()?;
+            self.moments.iter().enumerate().map(estimate).collect::<Result<_>>()?;
         Ok(RunningStatistics { mean, variance, batches: self.batches })
     }
 
     pub(crate) fn with_moments(&self, moments: Vec<Moments>) -> Self {
         Self { moments, batches: self.batches }
     }
-}
-
-pub(crate) fn check_channels(expected: usize, actual: usize) -> Result<()> {
-    if expected == actual { Ok(()) } else { Err(Invalid::Channels { expected, actual }.into()) }
 }
 
 impl<P: Param> BatchNorm<P> {

@@ -1,9 +1,9 @@
 //! Synchronised batch norm: one batch that is spread over several ranks.
 
 use batchnorm_core::{Element, GradSums, Layout, Moments, Op, Param, Pass, Record};
-use batchnorm_core::{Result, Split, SyncError, try_resize};
+use batchnorm_core::{Result, Split, SyncError, View, try_resize};
 
-use crate::population::check_channels;
+use crate::checks::check_channels;
 use crate::{BatchNorm, Context, Gradients, Population, Trained};
 
 /// Why a [`Collective`] failed, in its own words.
@@ -170,11 +170,6 @@ impl<C: Collective> SyncGroup<C> {
         1 + WORDS_PER_CHANNEL * self.channels
     }
 
-    fn or_abandon<T>(&self, result: Result<T>) -> Result<T> {
-        // This rank's own error says more than a failure to pass it on.
-        result.inspect_err(|_| drop(self.abandon()))
-    }
-
     /// Lends `call` a way to run its op, and abandons the pass if it fails before it gets there.
     fn lend<T>(
         &self,
@@ -186,6 +181,11 @@ impl<C: Collective> SyncGroup<C> {
             self.run(op)
         });
         if has_run { result } else { self.or_abandon(result) }
+    }
+
+    fn or_abandon<T>(&self, result: Result<T>) -> Result<T> {
+        // This rank's own error says more than a failure to pass it on.
+        result.inspect_err(|_| drop(self.abandon()))
     }
 }
 
@@ -209,7 +209,7 @@ impl<P: Param> BatchNorm<P> {
         x: &[T],
         layout: &Layout,
     ) -> Result<Trained<T>> {
-        group.lend(|run| self.train_by(run, x, layout))
+        group.lend(|run| self.train_by(run, View::new(x, layout)?))
     }
 
     /// The gradients of [`Self::train_synchronized`]. `dscale` and `dshift` are this rank's share.
@@ -220,6 +220,6 @@ impl<P: Param> BatchNorm<P> {
         dy: &[T],
         trained: &Trained<T>,
     ) -> Result<Gradients<T>> {
-        group.lend(|run| self.backward_by(run, x, dy, trained))
+        group.lend(|run| self.backward_by(run, trained.views(x, dy)?, trained))
     }
 }

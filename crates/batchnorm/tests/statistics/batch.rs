@@ -3,12 +3,15 @@
 use std::ops::Range;
 
 use batchnorm::{Activation, Arg, Element, Estimator, Format, Layout, Op, Result, Running, Saved};
-use batchnorm::{View, ViewMut};
+use batchnorm::{SyncGroup, View, ViewMut};
 use batchnorm_testkit::{Audit, Tolerance, ordinary};
 use itertools::{Itertools, iproduct};
 
+use crate::threads::on_ranks;
+
 /// Samples, channels, positions.
 const DIMS: [usize; 3] = [7, 19, 150];
+pub(crate) const SAMPLES: usize = DIMS[0];
 pub(crate) const CHANNELS: usize = DIMS[1];
 
 /// Uneven shards of the samples. One is empty.
@@ -18,14 +21,49 @@ pub(crate) const SHARDS: [Range<usize>; 3] = [0..1, 1..1, 1..DIMS[0]];
 pub(crate) struct Options {
     format: Format,
     activation: Activation,
+    pub(crate) padding: Padding,
 }
 
+/// How the padding of a batch is marked. It holds NaN in every input.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Padding {
+    None,
+    Lengths,
+    Mask,
+}
+
+/// The first shard has one value, and one sample has none.
+static LENGTHS: [u64; DIMS[0]] = [1, 150, 0, 64, 97, 149, 31];
+
 impl Options {
-    pub(crate) fn all() -> impl Iterator<Item = Self> {
+    pub(crate) fn all() -> impl Iterator<Item = Self> + Clone {
         use Activation::*;
         let formats = [Format::ChannelsFirst, Format::ChannelsLast, Format::Blocked(8)];
         let activations = [Identity, Relu, Relu6, LeakyRelu { slope: 0.1 }, Silu];
-        iproduct!(formats, activations).map(|(format, activation)| Self { format, activation })
+        let paddings = [Padding::None, Padding::Lengths, Padding::Mask];
+        iproduct!(formats, activations, paddings).map(|(format, activation, padding)| Self {
+            format,
+            activation,
+            padding,
+        })
+    }
+
+    fn is_valid(&self, sample: usize, position: usize) -> bool {
+        let is_within = (position as u64) < LENGTHS[sample];
+        match self.padding {
+            Padding::None => true,
+            Padding::Lengths => is_within,
+            Padding::Mask => is_within && position % 41 != 7,
+        }
+    }
+
+    /// The offsets of a whole tensor's valid values, or of its padding, as `[values, channels]`.
+    fn offsets(&self, are_valid: impl Fn(bool) -> bool) -> Vec<usize> {
+        let layout = self.layout(DIMS[0]);
+        iproduct!(0..DIMS[0], 0..DIMS[2], 0..CHANNELS)
+            .filter(|&(sample, position, _)| are_valid(self.is_valid(sample, position)))
+            .map(|(sample, position, channel)| layout.offset(&[sample, channel, position]).unwrap())
+            .collect()
     }
 
     fn layout(&self, samples: usize) -> Layout {
@@ -58,7 +96,12 @@ pub(crate) struct Outputs<T: Element> {
 impl<T: Element> Batch<T> {
     pub(crate) fn new(options: Options) -> Self {
         let layout = options.layout(DIMS[0]);
-        let tensor = |arg| ordinary(arg, &layout, 7);
+        let padding = options.offsets(|is_valid| !is_valid);
+        let tensor = |arg| {
+            let mut values = ordinary(arg, &layout, 7);
+            padding.iter().for_each(|&offset| values[offset] = T::from_f64(f64::NAN));
+            values
+        };
         let per_channel = |arg| ordinary(arg, &layout, 7);
         let mut x: Vec<T> = tensor(Arg::X);
         // Samples have different means, and channel 0 one that is far from zero.
@@ -91,18 +134,36 @@ impl<T: Element> Batch<T> {
         let (mut dscale, mut dshift) = (self.scale.clone(), self.shift.clone());
         let (mut mean, mut variance) = (self.old_mean.clone(), self.old_variance.clone());
         let (mut saved, mut batches) = (Saved::new(), 0);
+        let positions = iproduct!(samples.clone(), 0..DIMS[2]);
+        let mask = positions.map(|(sample, at)| self.options.is_valid(sample, at)).collect_vec();
+        let mask = (self.options.padding == Padding::Mask).then_some(&mask);
+        let lengths = (self.options.padding == Padding::Lengths).then_some(&LENGTHS[samples]);
 
         let forward = Op::forward(x, ViewMut::new(&mut y, &layout).unwrap()).save(&mut saved);
+        let forward = forward.with(mask, Op::mask).with(lengths, Op::lengths);
         let running = Running::new(&mut mean, &mut variance).batches(&mut batches);
         run(self.complete(forward, residual).update(running)).unwrap();
         assert_eq!(batches, 1);
 
         let backward = Op::backward(x, dy, &saved)
+            .with(mask, Op::mask)
+            .with(lengths, Op::lengths)
             .output(View::new(&y, &layout).unwrap())
             .dx(ViewMut::new(&mut dx, &layout).unwrap())
             .dresidual(ViewMut::new(&mut dresidual, &layout).unwrap());
         run(self.complete(backward, residual).dscale(&mut dscale).dshift(&mut dshift)).unwrap();
         Outputs { y, dx, dresidual, dscale, dshift, running: [mean, variance] }
+    }
+
+    /// A synchronised step on each of [`SHARDS`].
+    pub(crate) fn step_on_threads(&self) -> Vec<Outputs<T>> {
+        on_ranks(SHARDS.len(), |rank| {
+            let group = SyncGroup::connect(rank, CHANNELS).unwrap();
+            rank.exchanges.set(0);
+            let outputs = self.step(SHARDS[rank.index].clone(), |op| group.run(op));
+            assert_eq!(rank.exchanges.get(), 2);
+            outputs
+        })
     }
 
     fn complete<'a>(&'a self, op: Op<'a>, residual: View<'a>) -> Op<'a> {
@@ -121,8 +182,18 @@ impl<T: Element> Batch<T> {
         };
         let [y, dx, dresidual] =
             [joined(|it| &it.y), joined(|it| &it.dx), joined(|it| &it.dresidual)];
+        for offset in options.offsets(|is_valid| !is_valid) {
+            assert_eq!(
+                [y[offset], dx[offset], dresidual[offset]],
+                [T::default(); 3],
+                "{options:?}"
+            );
+        }
+        // The reference never sees the padding.
+        let valid = options.offsets(|is_valid| is_valid);
+        let rows = |tensor: &Vec<T>| valid.iter().map(|&offset| tensor[offset]).collect_vec();
         let [x, residual, dy, y, dx, dresidual] =
-            [&self.x, &self.residual, &self.dy, &y, &dx, &dresidual].map(|it| self.rows(it));
+            [&self.x, &self.residual, &self.dy, &y, &dx, &dresidual].map(rows);
         let (dscale, dshift) = (total(|it| &it.dscale), total(|it| &it.dshift));
 
         // These ops only give the audit their problems.
@@ -161,14 +232,5 @@ impl<T: Element> Batch<T> {
             let checked = audit.check(0..CHANNELS, Tolerance::CONTRACT);
             checked.unwrap_or_else(|worst| panic!("{} {options:?}: {worst}", T::DTYPE));
         }
-    }
-
-    /// A whole tensor as `[values, channels]`.
-    fn rows(&self, tensor: &[T]) -> Vec<T> {
-        let layout = self.options.layout(DIMS[0]);
-        iproduct!(0..DIMS[0], 0..DIMS[2], 0..CHANNELS)
-            .map(|(sample, position, channel)| layout.offset(&[sample, channel, position]))
-            .map(|offset| tensor[offset.unwrap()])
-            .collect()
     }
 }

@@ -4,7 +4,7 @@ use batchnorm::{
 use batchnorm::{Op, Pass, Saved, SavedMut, SyncError, SyncGroup, View, ViewMut};
 use batchnorm_core::with_element;
 
-use crate::batch::{Batch, CHANNELS, Options, SHARDS};
+use crate::batch::{Batch, Options};
 use crate::threads::on_ranks;
 
 fn column(values: &[f32]) -> Layout {
@@ -13,16 +13,10 @@ fn column(values: &[f32]) -> Layout {
 
 #[test]
 fn shards_give_the_results_of_the_joined_batch_in_one_exchange_a_pass() {
-    for (dtype, options) in itertools::iproduct!(DType::ALL, Options::all().collect::<Vec<_>>()) {
+    for (options, dtype) in itertools::iproduct!(Options::all(), DType::ALL) {
         with_element!(dtype, T => {
             let batch = Batch::<T>::new(options);
-            batch.check(&on_ranks(SHARDS.len(), |rank| {
-                let group = SyncGroup::connect(rank, CHANNELS).unwrap();
-                rank.exchanges.set(0);
-                let outputs = batch.step(SHARDS[rank.index].clone(), |op| group.run(op));
-                assert_eq!(rank.exchanges.get(), 2);
-                outputs
-            }));
+            batch.check(&batch.step_on_threads());
         });
     }
 }

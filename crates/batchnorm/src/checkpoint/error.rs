@@ -1,0 +1,53 @@
+//! What can be wrong with a checkpoint.
+
+use std::path::{Path, PathBuf};
+
+use batchnorm_core::Invalid;
+
+/// Why a checkpoint could not be read or written.
+#[derive(Debug, thiserror::Error)]
+#[error("{}: {fault}", path.display())]
+#[non_exhaustive]
+pub struct CheckpointError {
+    /// The file.
+    pub path: PathBuf,
+    /// What is wrong.
+    pub fault: CheckpointFault,
+}
+
+/// The cause of a [`CheckpointError`].
+#[derive(Debug, thiserror::Error)]
+#[non_exhaustive]
+#[allow(missing_docs, reason = "each message says what its fields are")]
+pub enum CheckpointFault {
+    #[error(transparent)]
+    Io(#[from] std::io::Error),
+    #[error("not a safetensors file: {why}")]
+    Format { why: String },
+    #[error("the file is truncated: it needs {expected} bytes, and has {actual}")]
+    Truncated { expected: u64, actual: u64 },
+    #[error("it has format version {actual}, which needs a later release of batchnorm")]
+    Version { actual: String },
+    #[error("`{key}` is missing")]
+    Missing { key: String },
+    #[error("it has `{key}`, but the layer is configured without that")]
+    Unexpected { key: String },
+    #[error("`{key}` would be written twice")]
+    Repeated { key: String },
+    #[error("`{key}` must have shape {expected:?}, got {actual:?}")]
+    Shape { key: String, expected: Vec<usize>, actual: Vec<usize> },
+    #[error("`{key}` must hold floating-point values, got {actual}")]
+    Type { key: String, actual: String },
+    #[error("`{key}` must be {expected}, got {actual:e} at index {index}")]
+    Value { key: String, index: usize, expected: &'static str, actual: f64 },
+    #[error("`{key}`: {cause}")]
+    State { key: String, cause: Invalid },
+}
+
+/// Does some work on a file, and names the file in its error.
+pub(super) fn at<T>(
+    path: &Path,
+    work: impl FnOnce() -> Result<T, CheckpointFault>,
+) -> Result<T, CheckpointError> {
+    work().map_err(|fault| CheckpointError { path: path.to_owned(), fault })
+}

@@ -1,0 +1,217 @@
+//! Reading a few tensors of a file that may hold a whole model.
+
+use std::fs::File;
+use std::io::{Read, Seek, SeekFrom};
+use std::path::{Path, PathBuf};
+use std::sync::{Mutex, PoisonError};
+
+use batchnorm_core::{Element, Param, bf16, f16};
+use safetensors::tensor::{Dtype, Metadata, TensorInfo};
+
+use super::error::at;
+use super::{CheckpointError, CheckpointFault as Fault, Names, VERSION, VERSION_KEY};
+use crate::{BatchNorm, Config, RunningStatistics};
+
+/// The format's limit on its JSON header.
+const MAX_HEADER_BYTES: u64 = 100_000_000;
+
+/// An open safetensors file. Opening reads its header, and each load reads only the tensors that it
+/// needs.
+///
+/// ```
+/// use batchnorm::{BatchNorm, Checkpoint, Names, Preset};
+///
+/// # let folder = tempfile::tempdir()?;
+/// # let path = folder.path().join("model.safetensors");
+/// let (first, second) = (BatchNorm::<f32>::new(8), BatchNorm::new(16));
+/// Checkpoint::save(&path, [("stem.bn", &first), ("block.bn", &second)], Names::PYTORCH)?;
+///
+/// let checkpoint = Checkpoint::open(&path)?;
+/// assert_eq!(checkpoint.layer("block.bn", Names::PYTORCH, Preset::PYTORCH)?, second);
+/// # Ok::<(), Box<dyn std::error::Error>>(())
+/// ```
+#[derive(Debug)]
+pub struct Checkpoint {
+    path: PathBuf,
+    file: Mutex<File>,
+    header: Metadata,
+    data_start: u64,
+}
+
+impl Checkpoint {
+    /// Opens a file, and checks that it is whole.
+    pub fn open(path: impl AsRef<Path>) -> Result<Self, CheckpointError> {
+        let path = path.as_ref();
+        at(path, || {
+            let mut file = File::open(path)?;
+            let (header, data_start) = read_header(&mut file)?;
+            match header.metadata().as_ref().and_then(|entries| entries.get(VERSION_KEY)) {
+                Some(actual) if actual != VERSION => Err(Fault::Version { actual: actual.clone() }),
+                _ => Ok(Self { path: path.to_owned(), file: file.into(), header, data_start }),
+            }
+        })
+    }
+
+    /// The keys of its tensors, in the order of the file.
+    pub fn keys(&self) -> Vec<String> {
+        self.header.offset_keys()
+    }
+
+    /// The shape and the values of any floating-point tensor, such as weights to
+    /// [fold into](BatchNorm::fold_into).
+    pub fn tensor<T: Element>(&self, key: &str) -> Result<(Vec<usize>, Vec<T>), CheckpointError> {
+        at(&self.path, || Ok((self.info(key)?.shape.clone(), self.floats(key)?)))
+    }
+
+    /// The layer under `prefix`, with as many channels as it has there. A checkpoint holds no
+    /// options, such as epsilon: they come from `config`.
+    pub fn layer<P: Param>(
+        &self,
+        prefix: &str,
+        names: Names,
+        config: impl Into<Config>,
+    ) -> Result<BatchNorm<P>, CheckpointError> {
+        let keys = names.keys(prefix);
+        let first = keys.iter().find_map(|key| self.header.info(key));
+        let channels = first.map_or(0, |info| info.shape.iter().product());
+        let mut layer = BatchNorm::with_config(channels, config);
+        layer.load(self, prefix, names)?;
+        Ok(layer)
+    }
+
+    fn info(&self, key: &str) -> Result<&TensorInfo, Fault> {
+        self.header.info(key).ok_or_else(|| Fault::Missing { key: key.to_owned() })
+    }
+
+    fn bytes(&self, info: &TensorInfo) -> Result<Vec<u8>, Fault> {
+        let (start, end) = info.data_offsets;
+        let mut bytes = vec![0; end - start];
+        let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
+        file.seek(SeekFrom::Start(self.data_start + start as u64))?;
+        file.read_exact(&mut bytes)?;
+        Ok(bytes)
+    }
+
+    fn floats<T: Element>(&self, key: &str) -> Result<Vec<T>, Fault> {
+        let info = self.info(key)?;
+        let wrong_type = || Fault::Type { key: key.to_owned(), actual: info.dtype.to_string() };
+        let round = |(index, actual): (usize, f64)| match T::from_f64(actual) {
+            rounded if rounded.to_f64().is_finite() == actual.is_finite() => Ok(rounded),
+            _ => {
+                let expected = "within the range of the type that it is read as";
+                Err(Fault::Value { key: key.to_owned(), index, expected, actual })
+            }
+        };
+        let values = widen(info.dtype, &self.bytes(info)?).ok_or_else(wrong_type)?;
+        values.into_iter().enumerate().map(round).collect()
+    }
+
+    fn check_shape(&self, key: &str, expected: &[usize]) -> Result<(), Fault> {
+        match self.info(key)?.shape.clone() {
+            actual if actual == expected => Ok(()),
+            actual => Err(Fault::Shape { key: key.to_owned(), expected: expected.into(), actual }),
+        }
+    }
+
+    /// The tensor that replaces one of a layer's arrays, if the layer has that array.
+    fn array<P: Param>(&self, key: &str, old: Option<&Vec<P>>) -> Result<Option<Vec<P>>, Fault> {
+        match old {
+            Some(old) => {
+                self.check_shape(key, &[old.len()]).and_then(|()| self.floats(key)).map(Some)
+            }
+            // To drop it would give another function than the one that was saved.
+            None if self.header.info(key).is_some() => Err(Fault::Unexpected { key: key.into() }),
+            None => Ok(None),
+        }
+    }
+
+    /// Older PyTorch files, and candle's, have no counter. Some converters cast it to a float.
+    fn batches(&self, key: Option<String>) -> Result<u64, Fault> {
+        let Some(key) = key.filter(|key| self.header.info(key).is_some()) else { return Ok(0) };
+        let info = self.info(&key)?;
+        if info.shape != [1] {
+            self.check_shape(&key, &[])?;
+        }
+        let actual = match info.dtype {
+            Dtype::I64 => decode(&self.bytes(info)?, |bytes| i64::from_le_bytes(bytes) as f64)[0],
+            Dtype::I32 => decode(&self.bytes(info)?, i32::from_le_bytes)[0],
+            _ => self.floats(&key)?[0],
+        };
+        match actual >= 0.0 {
+            true => Ok(actual as u64),
+            false => Err(Fault::Value { key, index: 0, expected: "zero or more", actual }),
+        }
+    }
+}
+
+impl<P: Param> BatchNorm<P> {
+    /// Replaces the layer's parameters and running statistics with those under `prefix`, which may
+    /// be of any floating-point type. On an error the layer is unchanged.
+    pub fn load(
+        &mut self,
+        checkpoint: &Checkpoint,
+        prefix: &str,
+        names: Names,
+    ) -> Result<(), CheckpointError> {
+        *self = at(&checkpoint.path, || {
+            let (keys, old) = (names.keys(prefix), self.arrays());
+            let array = |index: usize| checkpoint.array(&keys[index], old[index]);
+            let fixes_gamma = names == Names::MXNET && self.scale.is_none();
+            let (scale, shift) = (if fixes_gamma { None } else { array(0)? }, array(1)?);
+            let batches = checkpoint.batches(names.batches_key(prefix))?;
+            let running = Option::zip(array(2)?, array(3)?)
+                .map(|(mean, variance)| RunningStatistics { mean, variance, batches });
+            let loaded = Self { scale, shift, running, ..*self };
+            loaded.check_keyed(keys)?;
+            Ok(loaded)
+        })?;
+        Ok(())
+    }
+}
+
+/// Returns the header, and where the data starts.
+fn read_header(file: &mut File) -> Result<(Metadata, u64), Fault> {
+    let actual = file.metadata()?.len();
+    let require = |expected: u64| match actual < expected {
+        true => Err(Fault::Truncated { expected, actual }),
+        false => Ok(expected),
+    };
+    let mut length = [0; size_of::<u64>()];
+    let header_start = require(length.len() as u64)?;
+    file.read_exact(&mut length)?;
+    let length = u64::from_le_bytes(length);
+    if length > MAX_HEADER_BYTES {
+        return Err(Fault::Format { why: "it does not start with the length of a header".into() });
+    }
+    let data_start = require(header_start + length)?;
+    let mut json = vec![0; length as usize];
+    file.read_exact(&mut json)?;
+    let header: Metadata =
+        serde_json::from_slice(&json).map_err(|error| Fault::Format { why: error.to_string() })?;
+    match actual - require(data_start.saturating_add(header.data_len() as u64))? {
+        0 => Ok((header, data_start)),
+        extra => Err(Fault::Format { why: format!("{extra} bytes follow its last tensor") }),
+    }
+}
+
+/// The values of a floating-point tensor.
+fn widen(dtype: Dtype, bytes: &[u8]) -> Option<Vec<f64>> {
+    Some(match dtype {
+        Dtype::F64 => decode(bytes, f64::from_le_bytes),
+        Dtype::F32 => decode(bytes, f32::from_le_bytes),
+        Dtype::F16 => decode(bytes, f16::from_le_bytes),
+        Dtype::BF16 => decode(bytes, bf16::from_le_bytes),
+        // The upper byte of an f16.
+        Dtype::F8_E5M2 => decode(bytes, |[byte]| f16::from_le_bytes([0, byte])),
+        // An f16 with one exponent bit fewer, so that its bias is lower by 8. It has no infinity.
+        Dtype::F8_E4M3 => decode(bytes, |[byte]| match u16::from(byte) {
+            0x7f | 0xff => f64::NAN,
+            bits => f16::from_bits((bits & 0x80) << 8 | (bits & 0x7f) << 7).to_f64() * 256.0,
+        }),
+        _ => return None,
+    })
+}
+
+fn decode<const N: usize, T: Into<f64>>(bytes: &[u8], value: fn([u8; N]) -> T) -> Vec<f64> {
+    bytes.as_chunks().0.iter().map(|&bytes| value(bytes).into()).collect()
+}

@@ -1,0 +1,8 @@
+//! The pages of the manual, so that their examples run as doctests.
+
+#[doc = include_str!("../../../docs/statistics.md")]
+struct Statistics;
+
+#[cfg(all(feature = "ndarray", feature = "safetensors"))]
+#[doc = include_str!("../../../docs/standalone.md")]
+struct Standalone;

@@ -1,0 +1,186 @@
+use std::collections::BTreeMap;
+use std::fs;
+use std::path::Path;
+
+use batchnorm::{BatchNorm, Checkpoint, CheckpointFault, Config, Names, Preset, bf16, f16};
+use safetensors::tensor::{Dtype, TensorView};
+use tempfile::NamedTempFile;
+
+use crate::trained_layer;
+
+/// Saved by release 0.1.0. Never change it: every later release must open it. `pytorch.py` loads
+/// it too.
+const VERSION_1: &str =
+    concat!(env!("CARGO_MANIFEST_DIR"), "/tests/standalone/version1.safetensors");
+
+/// Tensors as another program would write them.
+type Tensors = BTreeMap<&'static str, (Dtype, Vec<usize>, Vec<u8>)>;
+
+fn floats(values: &[f32]) -> (Dtype, Vec<usize>, Vec<u8>) {
+    (Dtype::F32, vec![values.len()], values.iter().flat_map(|it| it.to_le_bytes()).collect())
+}
+
+/// A model's file with [`trained_layer`] of 2 channels under `bn`, and no counter.
+fn model() -> Tensors {
+    Tensors::from([
+        ("bn.weight", floats(&[-0.75, -0.25])),
+        ("bn.bias", floats(&[-1., -2.])),
+        ("bn.running_mean", floats(&[4., 5.])),
+        ("bn.running_var", floats(&[0.125, 0.5])),
+        ("bn2.weight", floats(&[9.; 3])),
+        ("tokens", (Dtype::U8, vec![5], vec![0; 5])),
+    ])
+}
+
+fn bytes_of(tensors: &Tensors, version: Option<&str>) -> Vec<u8> {
+    let views = tensors.iter().map(|(key, (dtype, shape, bytes))| {
+        (key, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
+    });
+    let metadata = version.map(|it| [("batchnorm.format_version".into(), it.into())].into());
+    safetensors::serialize(views, metadata).unwrap()
+}
+
+fn load(layer: &mut BatchNorm, bytes: &[u8]) -> Result<(), batchnorm::CheckpointError> {
+    let file = NamedTempFile::new().unwrap();
+    fs::write(&file, bytes).unwrap();
+    layer.load(&Checkpoint::open(&file)?, "bn", Names::PYTORCH)
+}
+
+#[test]
+fn each_framework_has_its_names() {
+    for (names, prefix, keys) in [
+        (
+            Names::PYTORCH,
+            "a.1",
+            "a.1.bias a.1.num_batches_tracked a.1.running_mean a.1.running_var a.1.weight",
+        ),
+        (Names::PADDLE, "a.", "a._mean a._variance a.bias a.weight"),
+        (Names::MXNET, "a_", "a_beta a_gamma a_moving_mean a_moving_var"),
+        (Names::GLUON, "a", "a.beta a.gamma a.running_mean a.running_var"),
+        (Names::KERAS, "a/", "a/beta a/gamma a/moving_mean a/moving_variance"),
+        (Names::ONNX, "", "B input_mean input_var scale"),
+    ] {
+        let (file, mut layer) = (NamedTempFile::new().unwrap(), trained_layer::<f64>(3));
+        layer.scale.as_mut().unwrap()[0] = std::f64::consts::PI;
+        Checkpoint::save(&file, [(prefix, &layer)], names).unwrap();
+        let checkpoint = Checkpoint::open(&file).unwrap();
+        assert_eq!(itertools::sorted(checkpoint.keys()).collect::<Vec<_>>().join(" "), keys);
+        layer.running.as_mut().unwrap().batches = names.batches.map_or(0, |_| 12);
+        assert_eq!(checkpoint.layer(prefix, names, Config::default()).unwrap(), layer);
+    }
+}
+
+#[test]
+fn the_first_format_still_opens_and_is_still_what_is_saved() {
+    let layer = Checkpoint::open(VERSION_1).unwrap().layer("", Names::PYTORCH, Preset::PYTORCH);
+    assert_eq!(layer.unwrap(), trained_layer::<f32>(4));
+
+    let file = NamedTempFile::new().unwrap();
+    trained_layer::<f32>(4).save(&file, Names::PYTORCH).unwrap();
+    // The order of the metadata's entries varies.
+    let parts = |path: &Path| {
+        let bytes = fs::read(path).unwrap();
+        let (length, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
+        (serde_json::to_value(header).unwrap(), bytes[8 + length..].to_vec())
+    };
+    assert_eq!(parts(file.path()), parts(VERSION_1.as_ref()));
+}
+
+#[test]
+fn parameters_load_from_any_float_type() {
+    let scale = [-0.75f32, -0.25];
+    for (dtype, bytes) in [
+        (Dtype::F64, scale.map(|it| f64::from(it).to_le_bytes()).concat()),
+        (Dtype::F16, scale.map(|it| f16::from_f32(it).to_le_bytes()).concat()),
+        (Dtype::BF16, scale.map(|it| bf16::from_f32(it).to_le_bytes()).concat()),
+        (Dtype::F8_E5M2, vec![0xba, 0xb4]),
+        (Dtype::F8_E4M3, vec![0xb4, 0xa8]),
+    ] {
+        let (mut tensors, mut layer) = (model(), BatchNorm::new(2));
+        tensors.insert("bn.weight", (dtype, vec![2], bytes));
+        tensors.insert("bn.num_batches_tracked", floats(&[12.]));
+        load(&mut layer, &bytes_of(&tensors, None)).unwrap();
+        assert_eq!(layer, trained_layer(2), "{dtype}");
+    }
+}
+
+#[test]
+fn a_bad_tensor_is_named_and_leaves_the_layer_unchanged() {
+    let huge = (Dtype::F64, vec![2], [1e300f64.to_le_bytes(); 2].concat());
+    for (key, tensor, cause) in [
+        ("bn.running_var", None, "is missing"),
+        ("bn.running_var", Some(floats(&[1.; 3])), "must have shape [2], got [3]"),
+        ("bn.running_var", Some(floats(&[1., -1e-9])), "channel 1 must be zero or more"),
+        ("bn.running_var", Some(floats(&[f32::NAN, 1.])), "channel 0 must be zero or more"),
+        (
+            "bn.running_mean",
+            Some((Dtype::U8, vec![2], vec![0; 2])),
+            "floating-point values, got U8",
+        ),
+        ("bn.bias", Some(huge), "within the range"),
+        ("bn.num_batches_tracked", Some(floats(&[-1.])), "zero or more"),
+        ("bn.num_batches_tracked", Some(floats(&[])), "must have shape []"),
+    ] {
+        let (mut tensors, mut layer) = (model(), BatchNorm::new(2));
+        tensors.remove(key);
+        tensors.extend(tensor.map(|tensor| (key, tensor)));
+        let error = load(&mut layer, &bytes_of(&tensors, None)).unwrap_err().to_string();
+        assert!(error.contains(key) && error.contains(cause), "{error}");
+        assert_eq!(layer, BatchNorm::new(2));
+    }
+}
+
+#[test]
+fn a_bad_file_is_named() {
+    let (whole, mut layer) = (bytes_of(&model(), None), BatchNorm::new(2));
+    for len in 0..whole.len() {
+        let error = load(&mut layer, &whole[..len]).unwrap_err();
+        assert!(matches!(error.fault, CheckpointFault::Truncated { .. }), "{len}: {error}");
+    }
+    for (bytes, cause) in [
+        (&b"version https://git-lfs.github.com/spec/v1"[..], "not a safetensors file"),
+        (b"\x02\0\0\0\0\0\0\0{]", "not a safetensors file"),
+        (&[&whole[..], b"\r\n"].concat(), "2 bytes follow"),
+        (&bytes_of(&model(), Some("2")), "format version 2"),
+    ] {
+        let error = load(&mut layer, bytes).unwrap_err().to_string();
+        assert!(error.contains(cause), "{error}");
+    }
+    let error = Checkpoint::open("no-such.safetensors").unwrap_err().to_string();
+    assert!(error.starts_with("no-such.safetensors: "), "{error}");
+}
+
+#[test]
+fn only_mxnet_may_store_a_tensor_that_the_layer_does_not_use() {
+    let error = load(&mut BatchNorm::with_config(2, Preset::MXNET), &bytes_of(&model(), None));
+    assert!(
+        matches!(error.unwrap_err().fault, CheckpointFault::Unexpected { key } if key == "bn.weight")
+    );
+
+    let file = NamedTempFile::new().unwrap();
+    trained_layer::<f32>(2).save(&file, Names::MXNET).unwrap();
+    let layer =
+        Checkpoint::open(&file).unwrap().layer::<f32>("", Names::MXNET, Preset::MXNET).unwrap();
+    assert_eq!((layer.scale, layer.shift), (None, trained_layer(2).shift));
+}
+
+#[test]
+fn saving_replaces_a_file_whole_or_not_at_all() {
+    let folder = tempfile::tempdir().unwrap();
+    let (path, first) = (folder.path().join("layer.safetensors"), trained_layer::<f32>(2));
+    first.save(&path, Names::PYTORCH).unwrap();
+    let (before, reader) = (fs::read(&path).unwrap(), Checkpoint::open(&path).unwrap());
+
+    let mut uneven = first.clone();
+    uneven.shift = Some(Vec::new());
+    let error = uneven.save(&path, Names::PYTORCH).unwrap_err().to_string();
+    assert!(error.contains("`bias`: shift must hold 2 values"), "{error}");
+    let error = Checkpoint::save(&path, [("a", &first), ("a.", &first)], Names::PYTORCH);
+    assert!(matches!(error.unwrap_err().fault, CheckpointFault::Repeated { .. }));
+    assert_eq!(fs::read(&path).unwrap(), before);
+
+    // The old file is never written to, so whoever has it open still reads it.
+    BatchNorm::<f32>::new(2).save(&path, Names::PYTORCH).unwrap();
+    assert_eq!(reader.layer("", Names::PYTORCH, Preset::PYTORCH).unwrap(), first);
+    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+}
