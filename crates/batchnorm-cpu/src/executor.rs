@@ -8,6 +8,7 @@ use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
 use std::time::Instant;
 
+use crate::placement::Core;
 use crate::tuning::{LINGER, SPIN};
 
 /// Lends threads to the native kernels. A framework implements it to run them on its own pool.
@@ -96,7 +97,11 @@ impl Executor for Rayon {
         for (mailbox, worker) in offers.0[..helpers].iter().zip(1..) {
             if mailbox.0.swap(offer, AcqRel) == ABSENT {
                 let mailbox = Arc::clone(mailbox);
-                rayon::spawn(move || mailbox.help(worker));
+                let caller = Core::current();
+                rayon::spawn(move || {
+                    caller.leave();
+                    mailbox.help(worker);
+                });
             }
         }
         work(0);

@@ -1,11 +1,11 @@
 //! A call in progress: what its workers share, and handing out its groups.
 
-use std::ptr::NonNull;
 use std::sync::atomic::AtomicBool;
 
 use batchnorm_core::{Arg, Attached, Call, DType};
 
 use crate::backend::Recipe;
+use crate::channels::Count;
 use crate::kernels::ValidityBits;
 use crate::passes::{Group, Seat};
 use crate::pivots::Samples;
@@ -18,7 +18,7 @@ pub(crate) struct Job<'a> {
     pub(crate) recipe: &'a Recipe,
     pub(crate) call: &'a Call<'a>,
     /// The values in each channel, without padding.
-    pub(crate) values: usize,
+    pub(crate) count: Count,
     pub(crate) samples: &'a Samples,
     pub(crate) validity: Option<ValidityBits>,
     /// Set when a tile went through f64, whose kernels leave no activation mask.
@@ -36,7 +36,7 @@ pub(crate) unsafe fn run(recipe: &Recipe, call: &Call) -> Attached {
     let mut job = Job {
         recipe,
         call,
-        values: tiling.geometry.rows() * tiling.geometry.inner().size,
+        count: Count::new(tiling.geometry.rows() * tiling.geometry.inner().size),
         samples: &recipe.samples,
         validity: None,
         gate_bits_incomplete: AtomicBool::new(false),
@@ -48,8 +48,8 @@ pub(crate) unsafe fn run(recipe: &Recipe, call: &Call) -> Attached {
         validity::fill(bits, given);
         valid_samples =
             Samples::new(&tiling.geometry, |position| validity::next_valid(bits, position));
-        (job.values, job.samples) = (given.count(), &valid_samples);
-        job.validity = Some(ValidityBits(NonNull::from(bits).cast()));
+        (job.count, job.samples) = (Count::new(given.count()), &valid_samples);
+        job.validity = Some(ValidityBits(bits.as_ptr()));
     }
     let everyone = Team { executor: &*recipe.executor, workers: schedule.workers };
     let alone = Team { workers: 1, ..everyone };

@@ -38,6 +38,8 @@ pub(crate) enum Sharing {
 pub(crate) struct Grid {
     pub(crate) strip: usize,
     pub(crate) parts: usize,
+    /// How many parts make a task: a power of two.
+    pub(crate) batch: usize,
     pub(crate) order: Order,
 }
 
@@ -60,10 +62,18 @@ impl Schedule {
         let inputs =
             problem.tensors().filter(|&(arg, _)| problem.access(arg) == Some(Access::Read));
         let channels = tiling.channels.max(1);
+        // Where all workers share each channel, its coefficients and sums travel between cores too.
+        let worth_sharing = !tiling.is_channels_last()
+            || traffic / 2
+                >= channels.saturating_mul(SHARED_CHANNEL_BYTES).saturating_add(MIN_WORKER_BYTES);
         let load = Load {
             tiling,
             caches,
-            workers: (traffic / MIN_WORKER_BYTES).clamp(1, threads.max(1)),
+            workers: if worth_sharing {
+                (traffic / MIN_WORKER_BYTES).clamp(1, threads.max(1))
+            } else {
+                1
+            },
             channels,
             channel_bytes: (tensor_bytes / channels * inputs.count().min(2)).max(1),
             sweeps_twice: matches!(
@@ -76,8 +86,8 @@ impl Schedule {
             None => (Sharing::EachStep, load.shared_group(), load.workers),
         };
         let group = group.min(channels.next_multiple_of(tiling.quantum));
-        let prefetch_next_group = load.sweeps_twice
-            && sharing == Sharing::WholeGroups
+        let uncached = traffic > caches.shared_by(load.workers);
+        let prefetch_next_group = load.sweeps_twice && uncached && sharing == Sharing::WholeGroups
             && group < channels
             && problem.is_uniform()
             // A larger one would push out the group that is being written.
@@ -94,7 +104,7 @@ impl Schedule {
             reducing: load.reducing(group, team),
             writing: load.writing(group, team, order),
 
-            stream: traffic > caches.shared_by(load.workers) && !problem.in_place(),
+            stream: uncached && !problem.in_place(),
             prefetch_next_group,
         }
     }
@@ -114,6 +124,17 @@ impl Load<'_> {
         self.channel_bytes.saturating_mul(channels)
     }
 
+    /// `usual` tasks per worker, or just one for a share so small that it stays in a private cache
+    /// from call to call: there, taking over part of another's costs more than waiting for it.
+    fn tasks_each(&self, usual: usize) -> usize {
+        if self.bytes_of(self.channels) / self.workers <= self.caches.private / SMALL_SHARE_DIVISOR
+        {
+            1
+        } else {
+            usual
+        }
+    }
+
     /// The size of a group that fits a private cache, if such groups load the workers evenly.
     fn whole_group(&self) -> Option<usize> {
         let Self { tiling, workers, channels, .. } = *self;
@@ -131,7 +152,11 @@ impl Load<'_> {
         }
         let even =
             |&group: &usize| tiling.imbalance(channels, group, 1, workers) <= GROUP_IMBALANCE;
-        [grain * cached.min(spread).max(1), grain].into_iter().find(even)
+        let preferred = match self.tasks_each(TASKS_PER_WORKER) {
+            1 => grains.div_ceil(workers),
+            _ => cached.min(spread).max(1),
+        };
+        [grain * preferred, grain].into_iter().find(even)
     }
 
     /// The size of a group that fits the shared cache, as far as that leaves enough tasks.
@@ -156,7 +181,16 @@ impl Load<'_> {
             .find(|strip| team == 1 || imbalance(strip) <= GROUP_IMBALANCE)
             .or_else(|| choices().min_by(|a, b| imbalance(a).total_cmp(&imbalance(b))))
             .unwrap_or(group);
-        Grid { strip, parts, order: Order::Ascending }
+        // Larger batches leave fewer sums to pass between cores and to add on one.
+        let tasks = |batch: usize| group.div_ceil(strip) * parts.div_ceil(batch);
+        let busiest = |batch: usize| (tasks(batch).div_ceil(team) * batch) as f64;
+        let fewest = team * self.tasks_each(BATCHES_PER_WORKER);
+        let even = |&batch: &usize| {
+            team == 1 || tasks(batch) >= fewest && busiest(batch) <= busiest(1) * BATCH_IMBALANCE
+        };
+        let batches = (0..=parts.next_power_of_two().ilog2()).rev().map(|power| 1 << power);
+        let batch = batches.clone().find(even).unwrap_or(1);
+        Grid { strip, parts, batch, order: Order::Ascending }
     }
 
     /// Strips stay wide where there are units enough: two cores that write the same page draw each
@@ -168,15 +202,13 @@ impl Load<'_> {
         };
         let choices = || tiling.strip_choices(group);
         let strip = choices().find(enough).or_else(|| choices().last()).unwrap_or(group);
+        let by_size = (self.bytes_of(strip) / team).div_ceil(TASK_BYTES);
         let each = match (team, order) {
             (1, Order::Ascending) => 1,
-            _ => (self.bytes_of(strip) / team).div_ceil(WRITE_TASK_BYTES).max(if team > 1 {
-                TASKS_PER_WORKER
-            } else {
-                1
-            }),
+            (1, Order::Descending) => by_size,
+            _ => self.tasks_each(by_size.max(TASKS_PER_WORKER)),
         };
-        Grid { strip, parts: each.saturating_mul(team).min(tiling.units), order }
+        Grid { strip, parts: each.saturating_mul(team).min(tiling.units), batch: 1, order }
     }
 }
 
@@ -223,7 +255,8 @@ mod tests {
             }
             values
         };
-        let chunks: Vec<usize> = (0..grid.parts).map(values_in).collect();
+        let parts: Vec<usize> = (0..grid.parts).map(values_in).collect();
+        let chunks: Vec<usize> = parts.chunks(grid.batch).map(|batch| batch.iter().sum()).collect();
         let cut = |len: usize, width: usize| {
             (0..len).step_by(width).map(move |start| width.min(len - start))
         };

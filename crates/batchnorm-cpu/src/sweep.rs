@@ -8,6 +8,7 @@ use batchnorm_core::{Arg, DType};
 use crate::backend::Recipe;
 use crate::job::Job;
 use crate::kernels::{Family, Step};
+use crate::partials::Partials;
 use crate::schedule::Grid;
 use crate::scratch::{GroupSpace, Workspace};
 use crate::simd::{Float, fence_streams};
@@ -37,35 +38,74 @@ pub(crate) struct Strip {
 }
 
 impl Sweep<'_> {
-    /// Sweeps `channels`, which are whole quanta. A reducing step fills their partial sums.
+    /// Sweeps `channels`, which are whole quanta. A reducing step fills their sums.
     ///
     /// # Safety
     ///
     /// The group's space must hold the coefficients of the step. These channels of the outputs and of
-    /// the partial sums, and the workspaces from `first_worker` on, must be this team's alone.
+    /// the space, and the workspaces from `first_worker` on, must be this team's alone.
     pub(crate) unsafe fn run(&self, channels: Range<usize>, team: Team, first_worker: usize) {
-        let Recipe { tiling, schedule, scratch, dtype, .. } = self.job.recipe;
-        let Grid { strip, parts, order } = schedule.grid(self.step);
-        let tasks = channels.len().div_ceil(strip) * parts;
-        team.share(tasks, order, &|worker, tasks| {
+        let Recipe { schedule, scratch, .. } = self.job.recipe;
+        let Grid { strip, parts, batch, order } = schedule.grid(self.step);
+        let batches = parts.div_ceil(batch);
+        team.share(channels.len().div_ceil(strip) * batches, order, &|worker, tasks| {
             let workspace =
                 scratch.workspace(self.job.call.address(Arg::Scratch), first_worker + worker);
             let mut worker = Worker { sweep: self, workspace, in_tables: None };
             for task in tasks {
-                let (start, chunk) = (channels.start + task / parts * strip, task % parts);
-                let whole = start..channels.end.min(start + strip);
-                let width = if self.any_wide(&whole) { tiling.quantum } else { strip };
-                for start in whole.clone().step_by(width) {
-                    let channels = start..whole.end.min(start + width);
-                    let dtype = if self.any_wide(&channels) { DType::F64 } else { *dtype };
-                    // SAFETY: each task is handed out once, and the worker has its workspace alone.
-                    unsafe { worker.run(&Strip { channels, dtype }, chunk) };
-                }
+                let (start, first) =
+                    (channels.start + task / batches * strip, task % batches * batch);
+                // SAFETY: each task is handed out once, and the worker has its workspace alone.
+                unsafe {
+                    worker.run_task(
+                        start..channels.end.min(start + strip),
+                        first..parts.min(first + batch),
+                    )
+                };
             }
             if schedule.stream && !self.step.reduces() {
                 fence_streams();
             }
         });
+        if self.step.reduces() {
+            // SAFETY: the tasks are over.
+            unsafe { self.finish_sums(&channels, parts, batch) };
+        }
+    }
+
+    /// Adds up what the tasks left, each in the slot of its first chunk.
+    ///
+    /// # Safety
+    ///
+    /// These channels of the space must be this thread's.
+    unsafe fn finish_sums(&self, channels: &Range<usize>, chunks: usize, batch: usize) {
+        let partials = self.partials(channels);
+        // SAFETY: the caller's.
+        unsafe {
+            let slot = (chunks > 0)
+                .then(|| partials.add_up(0..chunks, batch, 0, &mut |task, _| task.start));
+            for (index, sums) in self.space.sums.into_iter().enumerate() {
+                let sums = sums.add(channels.start - self.group.start);
+                match slot {
+                    Some(slot) => {
+                        sums.copy_from_nonoverlapping(partials.slot(slot)[index], channels.len())
+                    }
+                    None => sums.write_bytes(0, channels.len()),
+                }
+            }
+        }
+    }
+
+    fn partials(&self, channels: &Range<usize>) -> Partials {
+        Partials {
+            isa: self.job.recipe.isa,
+            arrays: self
+                .space
+                .partials
+                .map(|array| array.wrapping_add(channels.start - self.group.start)),
+            pitch: self.group.len(),
+            channels: channels.len(),
+        }
     }
 
     fn any_wide(&self, channels: &Range<usize>) -> bool {
@@ -83,9 +123,43 @@ struct Worker<'a> {
 impl Worker<'_> {
     /// # Safety
     ///
-    /// The strip's values in this chunk, its partial sums and the workspace must be this thread's.
-    unsafe fn run(&mut self, strip: &Strip, chunk: usize) {
-        let Sweep { job, step, group, space, .. } = self.sweep;
+    /// These channels in these parts, their partial sums and the workspace must be this thread's.
+    unsafe fn run_task(&mut self, channels: Range<usize>, parts: Range<usize>) {
+        let sweep = self.sweep;
+        let Recipe { tiling, schedule, dtype, .. } = sweep.job.recipe;
+        let width = if sweep.any_wide(&channels) { tiling.quantum } else { channels.len() };
+        let mut run_part = |index: usize, slot: usize| {
+            let units = part(tiling.units, schedule.grid(sweep.step).parts, index);
+            for start in channels.clone().step_by(width) {
+                let channels = start..channels.end.min(start + width);
+                let dtype = if sweep.any_wide(&channels) { DType::F64 } else { *dtype };
+                // SAFETY: the caller's.
+                unsafe { self.run_strip(&Strip { channels, dtype }, units.clone(), slot) };
+            }
+            slot
+        };
+        if sweep.step.reduces() {
+            // SAFETY: a subtree uses no more slots than it has chunks, and those are this task's.
+            unsafe {
+                sweep.partials(&channels).add_up(
+                    parts.clone(),
+                    1,
+                    parts.start,
+                    &mut |chunk, slot| run_part(chunk.start, slot),
+                )
+            };
+        } else {
+            parts.for_each(|index| _ = run_part(index, 0));
+        }
+    }
+
+    /// A reducing step leaves its sums in `slot`.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::run_task`].
+    unsafe fn run_strip(&mut self, strip: &Strip, units: Range<usize>, slot: usize) {
+        let Sweep { job, step, .. } = self.sweep;
         let Recipe { tiling, isa, .. } = job.recipe;
         let columns = job.recipe.tiling.entries(strip.channels.len());
         if tiling.family == Family::Interleaved && self.in_tables.as_ref() != Some(strip) {
@@ -109,7 +183,6 @@ impl Worker<'_> {
         let repacks = tiling.any_staged || strip.dtype != job.recipe.dtype;
         let (width, height) =
             if repacks { tiling.staged_tile() } else { (strip.channels.len(), usize::MAX) };
-        let units = part(tiling.units, job.recipe.schedule.grid(*step).parts, chunk);
         let mut unit = units.start;
         while unit < units.end {
             let rest = unit..units.end.min(unit.saturating_add(height));
@@ -125,18 +198,18 @@ impl Worker<'_> {
         }
 
         if step.reduces() {
-            let place = chunk * group.len() + strip.channels.start - group.start;
-            for (totals, partials) in self.workspace.totals.into_iter().zip(space.partials) {
+            let partials = self.sweep.partials(&strip.channels).slot(slot);
+            for (totals, partials) in self.workspace.totals.into_iter().zip(partials) {
                 // SAFETY: the caller's.
                 let (totals, partials) = unsafe {
                     (
                         from_raw_parts_mut(totals, columns.len()),
-                        from_raw_parts_mut(partials.add(place), columns.channels),
+                        from_raw_parts_mut(partials, columns.channels),
                     )
                 };
                 isa.vectorized(
                     #[inline(always)]
-                    || columns.gather(totals, partials),
+                    || columns.gather(totals, job.count.weight, partials),
                 );
             }
         }

@@ -54,9 +54,9 @@ impl Columns {
         }
     }
 
-    /// Adds up each channel's columns of `totals`, which it spoils.
+    /// Adds up each channel's columns of `totals`, which it spoils, and multiplies by `weight`.
     #[inline(always)]
-    pub(crate) fn gather(self, totals: &mut [f64], sums: &mut [f64]) {
+    pub(crate) fn gather(self, totals: &mut [f64], weight: f64, sums: &mut [f64]) {
         const LANES: usize = 8;
         let width = self.channels * self.plane;
         let mut rows = self.fold;
@@ -66,7 +66,7 @@ impl Columns {
             rows = rows.div_ceil(2);
         }
         if self.plane == 1 {
-            return sums.copy_from_slice(&totals[..width]);
+            return sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum = *total * weight);
         }
         for (sum, plane) in sums.iter_mut().zip(totals.chunks_exact(self.plane)) {
             let (vectors, rest) = plane.as_chunks::<LANES>();
@@ -75,7 +75,7 @@ impl Columns {
                 lanes = std::array::from_fn(|lane| lanes[lane] + vector[lane]);
             }
             let [a, b, c, d] = std::array::from_fn(|lane| lanes[lane] + lanes[lane + LANES / 2]);
-            *sum = ((a + c) + (b + d)) + rest.iter().sum::<f64>();
+            *sum = (((a + c) + (b + d)) + rest.iter().sum::<f64>()) * weight;
         }
     }
 }

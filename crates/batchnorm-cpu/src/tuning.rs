@@ -90,9 +90,20 @@ pub(crate) const MIN_WORKER_BYTES: usize = 120_000;
 /// as it is prefetched. Smaller groups cost more set-up.
 pub(crate) const GROUP_DIVISOR: usize = 8;
 
-/// The input bytes of a writing task. Smaller ones finish together and follow the cache more
-/// closely backwards; each costs a hand-out and restarts the prefetches.
-pub(crate) const WRITE_TASK_BYTES: usize = 256 << 10;
+/// The input bytes of a task. Smaller ones finish together and follow the cache more closely
+/// backwards; each costs a hand-out and restarts the prefetches.
+pub(crate) const TASK_BYTES: usize = 512 << 10;
+
+/// A worker's share is one task if it reads at most this fraction of a private cache.
+pub(crate) const SMALL_SHARE_DIVISOR: usize = 2;
+
+/// The streamed bytes that cost as much as passing one channel's numbers between cores.
+pub(crate) const SHARED_CHANNEL_BYTES: usize = 400;
+
+/// The fewest reducing tasks per worker that chunks are batched into, and the imbalance that
+/// batching may add. With more tasks a late worker is covered better, and more sums change cores.
+pub(crate) const BATCHES_PER_WORKER: usize = 2;
+pub(crate) const BATCH_IMBALANCE: f64 = 1.03;
 
 /// The imbalance up to which workers take whole groups. Sharing each group instead balances better,
 /// but forks twice and reuses caches less.
@@ -109,7 +120,7 @@ pub(crate) const MIN_STREAM_BYTES: usize = 1024;
 
 /// How long a waiting thread spins before it starts to offer its core. Each offer is a system call,
 /// which delays noticing that the wait is over.
-pub(crate) const SPIN: Duration = Duration::from_micros(3);
+pub(crate) const SPIN: Duration = Duration::from_micros(10);
 
 /// How long a rayon helper waits for more work. It bridges a call's two forks and back-to-back
 /// calls, and holds up other users of the pool for as long.

@@ -62,7 +62,8 @@ impl Visit<'_> {
             tile.operands[tensor] = operand;
         }
 
-        let choice = Choice { family: tiling.family, step: self.sweep.step, mode: &mode };
+        let choice =
+            Choice { family: tiling.family, step: self.sweep.step, tile: &tile, mode: &mode };
         // SAFETY: each operand is the region itself or a buffer that holds it.
         unsafe { isa.kernel(self.strip.dtype, choice)(&tile, &mode) };
 
@@ -168,7 +169,7 @@ impl Visit<'_> {
             residual: problem.has(Arg::Residual),
             frozen: step == Step::GradApply
                 && (problem.pass() == Pass::FrozenBackward || !problem.has(Arg::Dx)),
-            gate_bits: gate_bits.map(|address| GateBits { address, x }),
+            gate_bits: gate_bits.map(|bits| GateBits { address: bits.as_ptr(), x }),
             validity: job.validity,
             next_group: schedule.prefetch_next_group.then(next_group),
             stores: PerTensor::default(),

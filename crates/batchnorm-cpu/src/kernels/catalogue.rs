@@ -1,25 +1,26 @@
-//! Which kernels are compiled: each family and step, and for the commonest modes a copy that is
-//! free of the others' branches. Every entry costs compile time for each type and instruction set.
+//! Which kernels are compiled: one for each family and step that takes any call, and copies for
+//! the commonest calls, which are free of the others' branches and keep fewer numbers in registers.
+//! Every entry costs compile time for each family, type and instruction set.
 
 use std::marker::PhantomData;
 
 use batchnorm_core::{Activation, Arg, Element, PerTensor};
 
-use super::{Family, KernelFn, Mode, Step, Store, Tile, interleaved, planar, steps};
+use super::{Family, KernelFn, Mode, Operand, Step, Store, Tile, interleaved, planar, steps};
 use crate::simd::{Float, Math};
 
 /// One kernel, for an instruction set to compile with its features enabled.
 pub(crate) trait Body<F: Float> {
     /// # Safety
     ///
-    /// The tile must be valid for the mode, and the mode be one that [`select`] chose this for.
+    /// The tile must be valid for the mode, and both be what [`select`] chose this kernel for.
     unsafe fn run<S: Math<F>>(simd: S, tile: &Tile, mode: &Mode);
 }
 
 /// An instruction set's entry points.
 pub(crate) trait Target {
     type Simd: Math<f32> + Math<f64>;
-    /// Whether it is worth the copies for common modes.
+    /// Whether it gets the copies for common calls.
     const SPECIALISED: bool;
 
     fn entry<F: Float, B: Body<F>>() -> KernelFn
@@ -32,104 +33,132 @@ pub(crate) trait Target {
 pub(crate) struct Choice<'a> {
     pub(crate) family: Family,
     pub(crate) step: Step,
+    pub(crate) tile: &'a Tile,
     pub(crate) mode: &'a Mode,
 }
 
-/// A set of modes. `fix` returns a mode of the set with what they share as constants.
-trait Modes {
-    fn fix(mode: Mode) -> Mode;
+// A common call has the same strides in every tensor, accumulates nothing, is not frozen, and has
+// some of these traits. They are bits so that a set of them can be a const parameter.
+const PLAIN: u8 = 0;
+const RELU: u8 = 1;
+const GATE_BITS: u8 = 2;
+/// The residual in forward, and its gradient in backward.
+const RESIDUAL: u8 = 4;
+const PADDED: u8 = 8;
+/// Any call at all.
+const ANY: u8 = u8::MAX;
+
+fn traits(Choice { step, tile, mode, .. }: Choice) -> u8 {
+    let padded = if mode.validity.is_some() { PADDED } else { PLAIN };
+    if step == Step::Moments {
+        return padded;
+    }
+    let steps = |operand: Operand| (operand.row_stride, operand.channel_stride);
+    let uncommon = |tensor: Arg| {
+        let operand = tile.operands[tensor];
+        !operand.address.is_null() && steps(operand) != steps(tile.operands[Arg::X])
+            || mode.stores[tensor].accumulate
+    };
+    let relu = mode.activation == Activation::Relu;
+    if mode.frozen
+        || !relu && mode.activation != Activation::Identity
+        || Arg::TENSORS.into_iter().any(uncommon)
+    {
+        return ANY;
+    }
+    let residual = mode.residual || mode.stores[Arg::DResidual].wanted;
+    let flags = [(relu, RELU), (mode.gate_bits.is_some(), GATE_BITS), (residual, RESIDUAL)];
+    flags.into_iter().filter(|&(has, _)| has).fold(padded, |all, (_, flag)| all | flag)
 }
 
-struct Any;
-struct Plain;
-struct Padded;
-struct Relu;
-
-impl Modes for Any {
-    #[inline(always)]
-    fn fix(mode: Mode) -> Mode {
-        mode
+/// The tile and mode of a call that has exactly these traits, with what follows from that as
+/// constants. Either way they are copies, which no store through the tile's pointers can change.
+///
+/// # Safety
+///
+/// The call must have the traits.
+#[inline(always)]
+unsafe fn specialised(traits: u8, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
+    if traits == ANY {
+        return (*tile, *mode);
     }
-}
-
-impl Modes for Relu {
-    #[inline(always)]
-    fn fix(mode: Mode) -> Mode {
-        let stores = PerTensor::from_fn(|arg| Store { accumulate: false, ..mode.stores[arg] });
-        Mode { activation: Activation::Relu, frozen: false, validity: None, stores, ..mode }
-    }
-}
-
-impl Modes for Padded {
-    #[inline(always)]
-    fn fix(mode: Mode) -> Mode {
-        let (activation, validity) = (Activation::Identity, mode.validity);
-        Mode { activation, residual: false, gate_bits: None, validity, ..Relu::fix(mode) }
-    }
-}
-
-impl Modes for Plain {
-    #[inline(always)]
-    fn fix(mode: Mode) -> Mode {
-        Mode { validity: None, ..Padded::fix(mode) }
-    }
-}
-
-/// The kernel for data of type `T`.
-#[inline]
-pub(crate) fn select<I: Target, F: Float, T: Element<Param = F>>(choice: Choice) -> KernelFn
-where
-    I::Simd: Math<F>,
-{
-    let mode = choice.mode;
-    let accumulates = Arg::TENSORS.iter().any(|&arg| mode.stores[arg].accumulate);
-    // Through a constant, so that the copies are not even compiled where they are not wanted.
-    if const { I::SPECIALISED } && !mode.frozen && !accumulates {
-        match (mode.activation, mode.residual, mode.validity) {
-            (Activation::Identity, false, None) => return find::<I, Plain, F, T>(choice),
-            (Activation::Identity, false, Some(_)) => return find::<I, Padded, F, T>(choice),
-            (Activation::Relu, _, None) => return find::<I, Relu, F, T>(choice),
-            _ => {}
-        }
-    }
-    find::<I, Any, F, T>(choice)
+    let has = |flag: u8| traits & flag != 0;
+    let operands = PerTensor::from_fn(|arg| Operand {
+        address: tile.operands[arg].address,
+        ..tile.operands[Arg::X]
+    });
+    let store = |arg| Store {
+        wanted: arg != Arg::DResidual || has(RESIDUAL),
+        accumulate: false,
+        ..mode.stores[arg]
+    };
+    let mode = Mode {
+        activation: if has(RELU) { Activation::Relu } else { Activation::Identity },
+        residual: has(RESIDUAL),
+        frozen: false,
+        // SAFETY: the caller's.
+        gate_bits: has(GATE_BITS).then(|| unsafe { mode.gate_bits.unwrap_unchecked() }),
+        // SAFETY: the caller's.
+        validity: has(PADDED).then(|| unsafe { mode.validity.unwrap_unchecked() }),
+        stores: PerTensor::from_fn(store),
+        next_group: mode.next_group,
+    };
+    (Tile { operands, ..*tile }, mode)
 }
 
 macro_rules! kernels {
-    ($($name:ident: $family:ident, $step:ident => $module:ident::$walk:ident;)*) => {
+    ($($step:ident by $walk:ident: $($traits:expr),*;)*) => {
         $(
-            struct $name<M, T>(PhantomData<(M, T)>);
-
-            impl<M: Modes, F: Float, T: Element<Param = F>> Body<F> for $name<M, T> {
+            impl<const PLANAR: bool, const TRAITS: u8, F: Float, T: Element<Param = F>> Body<F>
+                for Instance<steps::$step, PLANAR, TRAITS, T>
+            {
                 #[inline(always)]
                 unsafe fn run<S: Math<F>>(simd: S, tile: &Tile, mode: &Mode) {
-                    // Local copies, which no store through the tile's pointers can change.
-                    let next_group = mode.next_group.filter(|_| !Step::$step.reduces());
-                    let (tile, mode) = (*tile, Mode { next_group, ..M::fix(*mode) });
                     // SAFETY: the caller's.
-                    unsafe { $module::$walk::<steps::$step, S, F, T>(simd, &tile, &mode) }
+                    unsafe {
+                        let (tile, mode) = specialised(TRAITS, tile, mode);
+                        if PLANAR {
+                            planar::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
+                        } else {
+                            interleaved::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
+                        }
+                    }
                 }
             }
         )*
 
-        fn find<I: Target, M: Modes, F: Float, T: Element<Param = F>>(choice: Choice) -> KernelFn
+        /// The kernel for data of type `T`.
+        pub(crate) fn select<I: Target, F: Float, T: Element<Param = F>>(choice: Choice) -> KernelFn
         where
             I::Simd: Math<F>,
         {
-            match (choice.family, choice.step) {
-                $((Family::$family, Step::$step) => I::entry::<F, $name<M, T>>(),)*
+            macro_rules! entry {
+                ($kind:ident, $set:expr) => {
+                    match choice.family {
+                        Family::Planar => I::entry::<F, Instance<steps::$kind, true, { $set }, T>>(),
+                        Family::Interleaved => I::entry::<F, Instance<steps::$kind, false, { $set }, T>>(),
+                    }
+                };
+            }
+            // Behind a constant, the copies are not even compiled where they are not wanted.
+            if const { I::SPECIALISED } {
+                match (choice.step, traits(choice)) {
+                    $($((Step::$step, found) if found == $traits => return entry!($step, $traits),)*)*
+                    _ => {}
+                }
+            }
+            match choice.step {
+                $(Step::$step => entry!($step, ANY),)*
             }
         }
     };
 }
 
+struct Instance<Step, const PLANAR: bool, const TRAITS: u8, T>(PhantomData<(Step, T)>);
+
 kernels! {
-    PlanarMoments: Planar, Moments => planar::reduce;
-    PlanarApply: Planar, Apply => planar::map;
-    PlanarGradSums: Planar, GradSums => planar::reduce;
-    PlanarGradApply: Planar, GradApply => planar::map;
-    InterleavedMoments: Interleaved, Moments => interleaved::reduce;
-    InterleavedApply: Interleaved, Apply => interleaved::map;
-    InterleavedGradSums: Interleaved, GradSums => interleaved::reduce;
-    InterleavedGradApply: Interleaved, GradApply => interleaved::map;
+    Moments by reduce: PLAIN;
+    Apply by map: PLAIN, PADDED, RELU, RELU | RESIDUAL, RELU | GATE_BITS, RELU | GATE_BITS | RESIDUAL;
+    GradSums by reduce: PLAIN, PADDED, RELU | GATE_BITS;
+    GradApply by map: PLAIN, PADDED, RELU | GATE_BITS, RELU | GATE_BITS | RESIDUAL;
 }

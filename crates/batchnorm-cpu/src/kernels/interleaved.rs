@@ -5,7 +5,7 @@ use batchnorm_core::{Arg, Element, PerTensor};
 use super::site::{Run, Site};
 use super::steps::{Coefficients, Map, Reduce};
 use super::{Mode, Tile};
-use crate::simd::{Float, Mask, Math, Vector};
+use crate::simd::{Float, Mask, Math, Rounding, Vector};
 use crate::tuning::{INTERLEAVED_RUN, ROW_BLOCK};
 
 /// Up to a vector of a tile's columns.
@@ -153,7 +153,7 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
                     if !first_row.is_multiple_of(INTERLEAVED_RUN) {
                         sum = sum + columns.entries(so_far);
                     }
-                    sum.store(so_far.cast::<F>().add(columns.first), lanes);
+                    sum.store(so_far.cast::<F>().add(columns.first), lanes, Rounding::Exact);
                 }
                 top = top.moved_apart(|_| 0, |arg| ahead_by_column[arg]);
             },

@@ -7,8 +7,6 @@ mod planar;
 mod site;
 mod steps;
 
-use std::ptr::NonNull;
-
 use batchnorm_core::{Activation, PerTensor};
 
 pub(crate) use catalogue::{Body, Choice, Target, select};
@@ -97,14 +95,15 @@ pub(crate) struct Mode {
 /// The activation mask: a bit for each value of a dense `x`, set where a ReLU passes its input on.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct GateBits {
-    pub(crate) address: NonNull<u8>,
+    /// Not `NonNull`: a kernel that is known to have the bits would still test for null.
+    pub(crate) address: *mut u8,
     /// The address of the first value of `x`.
     pub(crate) x: usize,
 }
 
 /// A bit for each position of a padded batch, set where it is valid, with a word to spare.
 #[derive(Clone, Copy, Debug)]
-pub(crate) struct ValidityBits(pub(crate) NonNull<u8>);
+pub(crate) struct ValidityBits(pub(crate) *const u8);
 
 impl ValidityBits {
     /// The most positions that one read covers.
@@ -116,7 +115,7 @@ impl ValidityBits {
     #[inline(always)]
     unsafe fn from(self, position: usize) -> u32 {
         // SAFETY: the caller's.
-        let word = unsafe { self.0.add(position / 8).cast().read() };
+        let word = unsafe { self.0.add(position / 8).cast::<[u8; 8]>().read() };
         (u64::from_le_bytes(word) >> (position % 8)) as u32
     }
 }

@@ -5,7 +5,7 @@ use std::ops::Range;
 use batchnorm_core::{Arg, Element, PerTensor};
 
 use super::{Mode, Tile};
-use crate::simd::{Float, Level, Mask, Math, Vector, prefetch};
+use crate::simd::{Float, Level, Mask, Math, Rounding, Vector, prefetch};
 use crate::tuning::CACHE_LINE;
 
 /// The start of a run of adjacent values in each tensor of a tile.
@@ -90,17 +90,25 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
     }
 
     #[inline(always)]
-    pub(super) fn read(&self, tensor: Arg) -> Vector<S, F> {
-        let ahead = self.run.ahead[tensor].wrapping_add(self.column).cast::<u8>();
+    fn prefetch(vector: *const T, level: Level) {
         for line in 0..(Self::LANES * size_of::<T>()).div_ceil(CACHE_LINE) {
-            prefetch(ahead.wrapping_add(line * CACHE_LINE), Level::First);
-            if let Some(distance) =
-                self.mode.next_group.filter(|_| matches!(tensor, Arg::X | Arg::Dy))
-            {
-                let later = self.address(tensor).wrapping_add(distance).cast::<u8>();
-                prefetch(later.wrapping_add(line * CACHE_LINE), Level::Second);
+            prefetch(vector.cast::<u8>().wrapping_add(line * CACHE_LINE), level);
+        }
+    }
+
+    /// Prefetches the next group's values of these tensors, if the mode asks for that.
+    #[inline(always)]
+    pub(super) fn prefetch_next_group<const N: usize>(&self, tensors: [Arg; N]) {
+        if let Some(distance) = self.mode.next_group {
+            for tensor in tensors {
+                Self::prefetch(self.address(tensor).wrapping_add(distance), Level::Second);
             }
         }
+    }
+
+    #[inline(always)]
+    pub(super) fn read(&self, tensor: Arg) -> Vector<S, F> {
+        Self::prefetch(self.run.ahead[tensor].wrapping_add(self.column), Level::First);
         // SAFETY: `new` was promised these values.
         unsafe { Vector::load(self.simd, self.address(tensor), self.count) }
     }
@@ -111,13 +119,19 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
         if tensor != Arg::Y && !store.wanted {
             return;
         }
+        // The error of `y` counts against 1, and that of a gradient against its own size.
+        let rounding = if tensor == Arg::Y { Rounding::Fast } else { Rounding::Exact };
         let mut value = self.unless_padding(value);
         // SAFETY: `new` was promised these values, aligned if they are streamed.
         unsafe {
             if tensor != Arg::Y && store.accumulate {
                 value = value + Vector::load(self.simd, to, self.count);
             }
-            if store.stream { value.stream(to, self.count) } else { value.store(to, self.count) }
+            if store.stream {
+                value.stream(to, self.count, rounding)
+            } else {
+                value.store(to, self.count, rounding)
+            }
         }
     }
 
@@ -132,7 +146,7 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
     fn gate_slot(&self) -> Option<*mut u8> {
         let bits = self.mode.gate_bits.filter(|_| self.count == Self::LANES)?;
         let vector = (self.address(Arg::X).addr() - bits.x) / (Self::LANES * size_of::<T>());
-        Some(bits.address.as_ptr().wrapping_add(vector * (Self::LANES / 8)))
+        Some(bits.address.wrapping_add(vector * (Self::LANES / 8)))
     }
 
     #[inline(always)]

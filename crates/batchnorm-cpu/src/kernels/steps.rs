@@ -71,7 +71,7 @@ impl Map for Apply {
     ) {
         let z = before_activation(at, channel);
         if at.has_gate_bits() {
-            at.write_gate_bits(is_open::<S, F, T>(at.mode.activation, z));
+            at.write_gate_bits(is_open(at.mode.activation, z, rounded_kinks::<S, F, T>(z)));
         }
         let y = match at.mode.activation {
             Activation::Identity => z,
@@ -83,6 +83,7 @@ impl Map for Apply {
             Activation::Silu => z * sigmoid(z),
         };
         at.write(Arg::Y, y);
+        at.prefetch_next_group([Arg::X]);
     }
 }
 
@@ -109,6 +110,7 @@ impl Map for GradApply {
         };
         at.write(Arg::Dx, channel.gain * through_statistics);
         at.write(Arg::DResidual, g);
+        at.prefetch_next_group([Arg::X, Arg::Dy]);
     }
 }
 
@@ -144,28 +146,34 @@ fn gradient<S: Math<F>, F: Float, T: Element<Param = F>>(
     };
     let open = match at.has_gate_bits() {
         true => at.read_gate_bits(),
-        false => is_open::<S, F, T>(at.mode.activation, at.read(Arg::Y)),
+        false => is_open(at.mode.activation, at.read(Arg::Y), [0.0, 6.0]),
     };
     open.select(dy, where_shut)
 }
 
-/// The lanes that are NaN or on the unit-slope piece of a ReLU. The bounds are where `T` rounds to 0
-/// and to 6, so the answer is the same for `z` as for the `y` that is stored.
+/// The lanes that are NaN, or between `zero` and `six` on the unit-slope piece of a ReLU.
 #[inline(always)]
-fn is_open<S: Math<F>, F: Float, T: Element>(
+fn is_open<S: Math<F>, F: Float>(
     activation: Activation,
     value: Vector<S, F>,
+    [zero, six]: [f64; 2],
 ) -> Mask<S, F> {
-    let (low, high) = match T::DTYPE {
-        DType::F16 => (two_to(-25), 6.0 - two_to(-9)),
-        DType::BF16 => (two_to(-134), 6.0 - two_to(-6)),
-        DType::F32 | DType::F64 => (0.0, 6.0),
-    };
-    let positive = value.exceeds(value.constant(low));
+    let positive = value.exceeds(value.constant(zero));
     match activation {
-        Activation::Relu6 => positive & value.constant(high).exceeds(value),
+        Activation::Relu6 => positive & value.constant(six).exceeds(value),
         _ => positive,
     }
+}
+
+/// Where `z` starts to be stored as 0 and as 6, so that its gate is that of the `y` in memory.
+#[inline(always)]
+fn rounded_kinks<S: Math<F>, F: Float, T: Element>(z: Vector<S, F>) -> [f64; 2] {
+    let half_step = match T::DTYPE {
+        DType::F16 => two_to(-9),
+        DType::BF16 => two_to(-6),
+        DType::F32 | DType::F64 => 0.0,
+    };
+    [z.largest_stored_as_zero::<T>(), 6.0 - half_step]
 }
 
 #[inline(always)]

@@ -59,7 +59,7 @@ impl<'a, P: Param> Group<'a, P> {
     pub(crate) fn new(seat: Seat<'a>, channels: Range<usize>) -> Self {
         let problem = seat.job.call.problem();
         let real = problem.channels().min(channels.end) - channels.start;
-        let count = Count::new(seat.job.values);
+        let count = seat.job.count;
         Self { seat, problem, channels, real, count, param: PhantomData }
     }
 
@@ -166,7 +166,6 @@ impl<'a, P: Param> Group<'a, P> {
     ) {
         self.sweep(step, range.clone());
         let real = range.start..range.end.min(self.real);
-        self.merge_chunks(real.clone());
         settle(real.clone());
 
         let again = |range: Range<usize>| {
@@ -196,23 +195,6 @@ impl<'a, P: Param> Group<'a, P> {
         let first = self.channels.start;
         // SAFETY: the channels and the seat are the group's, and each caller has set the coefficients.
         unsafe { sweep.run(first + range.start..first + range.end, team, worker) };
-    }
-
-    /// Adds the chunks' partial sums, in order.
-    fn merge_chunks(&self, range: Range<usize>) {
-        let (partials, chunks) = (self.seat.space.partials, self.seat.job.recipe.tiling.chunks);
-        per_channel!(self, range.clone(), |channels| {
-            for (sums, partials) in channels.sums.iter_mut().zip(partials) {
-                sums.fill(0.0);
-                for place in (0..chunks).map(|chunk| chunk * self.channels.len() + range.start) {
-                    // SAFETY: the sweep has filled them, and is over.
-                    let partials = unsafe { from_raw_parts(partials.add(place), sums.len()) };
-                    sums.iter_mut()
-                        .zip(partials)
-                        .for_each(|(sum, partial)| *sum += partial * self.count.weight);
-                }
-            }
-        });
     }
 
     fn sample_pivots<T: Element>(&self) {

@@ -12,6 +12,8 @@ pub(crate) struct Avx512 {
     // uses one into two plain ones, and the bf16 kernels are bound by their instruction count.
     high_words: __mmask32,
     one: i16,
+    /// Whether the CPU has AVX512-BF16 too.
+    converts_bf16: bool,
 }
 
 impl Avx512 {
@@ -20,7 +22,8 @@ impl Avx512 {
     /// The CPU must have the instructions.
     #[inline(always)]
     pub(crate) unsafe fn new() -> Self {
-        std::hint::black_box(Self { high_words: 0xaaaa_aaaa, one: 1 })
+        let (high_words, one) = std::hint::black_box((0xaaaa_aaaa, 1));
+        Self { high_words, one, converts_bf16: is_x86_feature_detected!("avx512bf16") }
     }
 }
 
@@ -39,6 +42,26 @@ const fn word_indices(first: usize, step: usize) -> [u16; 32] {
 #[inline(always)]
 fn first_words(bytes: usize) -> __mmask32 {
     ((1u64 << (bytes / 2)) - 1) as u32
+}
+
+/// In assembly, because the intrinsic could only be inlined into a second copy of every kernel.
+///
+/// # Safety
+///
+/// The CPU must have AVX512-BF16.
+#[inline]
+#[target_feature(enable = "avx512f")]
+unsafe fn convert_to_bf16([low, high]: [__m512i; 2]) -> __m512i {
+    let halves;
+    // SAFETY: the caller's.
+    unsafe {
+        std::arch::asm!(
+            "vcvtne2ps2bf16 {}, {}, {}",
+            lateout(zmm_reg) halves, in(zmm_reg) high, in(zmm_reg) low,
+            options(pure, nomem, nostack, preserves_flags),
+        );
+    }
+    halves
 }
 
 impl Registers for Avx512 {
@@ -109,6 +132,21 @@ impl Registers for Avx512 {
             let tipped = _mm512_or_si512(dropped, _mm512_and_si512(kept, one));
             let up = _mm512_cmpgt_epu16_mask(tipped, _mm512_set1_epi16(i16::MIN));
             _mm512_mask_add_epi16(kept, up, kept, one)
+        }
+    }
+
+    #[inline(always)]
+    fn flushes_bf16(self) -> bool {
+        self.converts_bf16
+    }
+
+    #[inline(always)]
+    fn narrow_bf16_fast(self, singles: [__m512i; 2]) -> __m512i {
+        if self.converts_bf16 {
+            // SAFETY: the instruction was detected.
+            unsafe { convert_to_bf16(singles) }
+        } else {
+            self.narrow_bf16(singles)
         }
     }
 }

@@ -67,7 +67,7 @@ mod vector;
 use batchnorm_core::Param;
 use bytemuck::{Pod, Zeroable};
 
-pub(crate) use vector::{Mask, Vector};
+pub(crate) use vector::{Mask, Rounding, Vector};
 
 /// Streaming stores need addresses and lengths that are multiples of this many bytes.
 pub(crate) const STREAM_ALIGN: usize = 16;
@@ -119,10 +119,22 @@ pub(crate) trait Registers: Copy {
     fn widen_bf16(self, halves: Self::Raw) -> [Self::Raw; 2];
     /// Rounds to nearest, ties to even.
     fn narrow_f16(self, singles: [Self::Raw; 2]) -> Self::Raw;
-    /// Rounds to nearest, ties to even, keeping subnormals (the hardware conversions flush them).
+    /// Rounds to nearest, ties to even, keeping subnormals.
     /// A NaN's low 16 bits must be zero, or rounding could carry it into a number. That holds for
     /// what arithmetic makes of bf16 data and canonical coefficients.
     fn narrow_bf16(self, singles: [Self::Raw; 2]) -> Self::Raw;
+
+    /// Whether [`Self::narrow_bf16_fast`] turns subnormals into zeros.
+    #[inline(always)]
+    fn flushes_bf16(self) -> bool {
+        false
+    }
+
+    /// [`Self::narrow_bf16`] for results whose error is measured against 1.
+    #[inline(always)]
+    fn narrow_bf16_fast(self, singles: [Self::Raw; 2]) -> Self::Raw {
+        self.narrow_bf16(singles)
+    }
 }
 
 /// Lane-wise arithmetic on registers of `F`.

@@ -6,7 +6,7 @@ use std::ops::{Add, BitAnd, Div, Mul, Sub};
 use batchnorm_core::{DType, Element};
 use bytemuck::{Zeroable, cast};
 
-use super::{Float, Math};
+use super::{Float, Math, two_to};
 
 /// [`Self::LANES`] values of `F` on the instruction set `S`.
 #[derive(Clone, Copy)]
@@ -20,6 +20,14 @@ pub(crate) struct Vector<S: Math<F>, F: Float> {
 pub(crate) struct Mask<S: Math<F>, F: Float> {
     simd: S,
     registers: [S::Mask; 2],
+}
+
+/// How a store rounds to bf16.
+#[derive(Clone, Copy, PartialEq, Eq)]
+pub(crate) enum Rounding {
+    Exact,
+    /// Subnormals may become zeros: see [`Vector::largest_stored_as_zero`].
+    Fast,
 }
 
 /// Applies an operation of [`Math`] to both registers of its arguments.
@@ -149,8 +157,15 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
     ///
     /// That many values must be writable.
     #[inline(always)]
-    pub(crate) unsafe fn store<T: Element<Param = F>>(self, to: *mut T, count: usize) {
-        for (index, &raw) in self.narrow::<T>()[..Self::registers_of::<T>()].iter().enumerate() {
+    pub(crate) unsafe fn store<T: Element<Param = F>>(
+        self,
+        to: *mut T,
+        count: usize,
+        rounding: Rounding,
+    ) {
+        for (index, &raw) in
+            self.narrow::<T>(rounding)[..Self::registers_of::<T>()].iter().enumerate()
+        {
             let (start, bytes) = Self::share::<T>(index, count);
             let to = to.cast::<u8>().wrapping_add(start);
             // SAFETY: these bytes are among the caller's.
@@ -170,19 +185,38 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
     ///
     /// As for [`Registers::stream`](super::Registers::stream).
     #[inline(always)]
-    pub(crate) unsafe fn stream<T: Element<Param = F>>(self, to: *mut T, count: usize) {
-        for (index, &raw) in self.narrow::<T>()[..Self::registers_of::<T>()].iter().enumerate() {
+    pub(crate) unsafe fn stream<T: Element<Param = F>>(
+        self,
+        to: *mut T,
+        count: usize,
+        rounding: Rounding,
+    ) {
+        for (index, &raw) in
+            self.narrow::<T>(rounding)[..Self::registers_of::<T>()].iter().enumerate()
+        {
             let (start, bytes) = Self::share::<T>(index, count);
             // SAFETY: these bytes are among the caller's, and a register's are a multiple of 16.
             unsafe { self.simd.stream(to.cast::<u8>().wrapping_add(start), raw, bytes) };
         }
     }
 
+    /// The largest value that a [fast](Rounding::Fast) store to `T` turns into zero.
     #[inline(always)]
-    fn narrow<T: Element>(self) -> [S::Raw; 2] {
+    pub(crate) fn largest_stored_as_zero<T: Element>(self) -> f64 {
+        match T::DTYPE {
+            DType::F16 => two_to(-25),
+            DType::BF16 if self.simd.flushes_bf16() => f32::MIN_POSITIVE.next_down().into(),
+            DType::BF16 => two_to(-134),
+            DType::F32 | DType::F64 => 0.0,
+        }
+    }
+
+    #[inline(always)]
+    fn narrow<T: Element>(self, rounding: Rounding) -> [S::Raw; 2] {
         let raw = [cast(self.registers[0]), cast(self.registers[1])];
         match T::DTYPE {
             DType::F16 => [self.simd.narrow_f16(raw); 2],
+            DType::BF16 if rounding == Rounding::Fast => [self.simd.narrow_bf16_fast(raw); 2],
             DType::BF16 => [self.simd.narrow_bf16(raw); 2],
             DType::F32 | DType::F64 => raw,
         }
