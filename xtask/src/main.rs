@@ -7,6 +7,7 @@ mod features;
 mod onednn;
 mod paths;
 mod python;
+mod pytorch;
 mod test;
 
 use clap::Parser;
@@ -18,6 +19,7 @@ use xshell::Shell;
 enum Command {
     Test(test::Test),
     Bench(bench::Bench),
+    BenchTorch(pytorch::Bench),
     Onednn(onednn::OneDnn),
 }
 
@@ -28,6 +30,7 @@ fn main() -> anyhow::Result<()> {
     match command {
         Command::Test(test) => test.run(&sh),
         Command::Bench(bench) => bench.run(&sh),
+        Command::BenchTorch(bench) => bench.run(&sh),
         Command::Onednn(onednn) => onednn.run(&sh),
     }
 }

@@ -1,7 +1,7 @@
 //! The Python environment that the linters, the peers and NVIDIA's libraries come from.
 
 use std::fs::File;
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
@@ -23,7 +23,14 @@ pub(crate) fn with(sh: &Shell, requirements: &[&str]) -> Result<PathBuf> {
     let lock = File::create(cache.join("python.lock"))?;
     lock.lock()?;
 
-    let root = cache.join("python");
+    let python = environment(sh, &cache.join("python"))?;
+    let files = requirements.iter().map(|name| format!("-rxtask/requirements/{name}.txt"));
+    cmd!(sh, "{python} -m pip install --quiet --disable-pip-version-check {files...}").run()?;
+    Ok(python)
+}
+
+/// Returns the interpreter of the environment in `root`, which is created if need be.
+pub(crate) fn environment(sh: &Shell, root: &Path) -> Result<PathBuf> {
     let python = root.join(EXECUTABLES).join("python");
     // Asking pip also catches an interrupted creation, and a base interpreter that has gone.
     if cmd!(sh, "{python} -m pip --version").quiet().ignore_stderr().read().is_err() {
@@ -31,7 +38,5 @@ pub(crate) fn with(sh: &Shell, requirements: &[&str]) -> Result<PathBuf> {
             .run()
             .context("Python 3.11 or later is needed, with its venv module")?;
     }
-    let files = requirements.iter().map(|name| format!("-rxtask/requirements/{name}.txt"));
-    cmd!(sh, "{python} -m pip install --quiet --disable-pip-version-check {files...}").run()?;
     Ok(python)
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{examples, features, onednn, python};
+use crate::{examples, features, onednn, python, pytorch};
 
 /// The features that the lints, the docs and the tests all build with, as `package/feature`.
 /// Compiling is most of a run's time, and every further set of features compiles again.
@@ -35,7 +35,9 @@ impl Test {
         cmd!(sh, "cargo test {all...} --tests --no-fail-fast -- {ignored...}").run()?;
         examples::check(sh, all)?;
         features::check(sh)?;
+        pytorch::test(sh, all)?;
         if self.full {
+            pytorch::test_fully(sh)?;
             onednn::check_fully(sh, all)?;
             features::check_slow(sh)?;
         }

@@ -1,0 +1,240 @@
+//! What Python passes to a call, checked and put in the facade's terms.
+
+use batchnorm::{Activation, DType, Layout, Momentum, Op, Running, Scalar, View};
+use pyo3::prelude::*;
+use pyo3::pybacked::PyBackedStr;
+
+use crate::error::{Opaque, OrRaise, error};
+use crate::sync::Group;
+use crate::tensor::{Output, Tensor};
+
+pub(crate) type Object<'py> = Bound<'py, PyAny>;
+
+/// The tensors that have gradients: the input, the weight, the bias and the residual.
+pub(crate) type Inputs<'py> =
+    (Object<'py>, Option<Object<'py>>, Option<Object<'py>>, Option<Object<'py>>);
+
+/// The rest of a call: the Python class of the same name.
+#[derive(FromPyObject)]
+pub(crate) struct Options<'py> {
+    running_mean: Option<Object<'py>>,
+    running_var: Option<Object<'py>>,
+    num_batches_tracked: Option<Object<'py>>,
+    pub(crate) training: bool,
+    momentum: Option<f64>,
+    eps: f64,
+    activation: Option<PyBackedStr>,
+    negative_slope: f64,
+    mask: Option<Object<'py>>,
+    pub(crate) group: Option<Bound<'py, Group>>,
+}
+
+impl Options<'_> {
+    fn activation(&self) -> PyResult<Activation> {
+        Ok(match self.activation.as_deref() {
+            None => Activation::Identity,
+            Some("relu") => Activation::Relu,
+            Some("relu6") => Activation::Relu6,
+            Some("leaky_relu") => Activation::LeakyRelu { slope: self.negative_slope },
+            Some("silu") => Activation::Silu,
+            Some(other) => return Err(error(format!("there is no activation called {other:?}"))),
+        })
+    }
+
+    /// The running mean and variance, if there are any.
+    fn running(
+        &self,
+        borrow: fn(&Object, &'static str) -> PyResult<Tensor>,
+    ) -> PyResult<Option<[Tensor; 2]>> {
+        match (&self.running_mean, &self.running_var) {
+            (Some(mean), Some(variance)) => {
+                Ok(Some([borrow(mean, "running_mean")?, borrow(variance, "running_var")?]))
+            }
+            (None, None) if self.training => Ok(None),
+            (None, None) => Err(error("running_mean must be defined in evaluation mode")),
+            _ => Err(error("running_mean and running_var must both be None, or neither")),
+        }
+    }
+}
+
+/// A tensor of the input's shape.
+pub(crate) struct Data {
+    tensor: Tensor,
+    pub(crate) layout: Layout,
+    pub(crate) dtype: DType,
+}
+
+impl Data {
+    pub(crate) fn borrow(object: &Object, name: &'static str) -> PyResult<Self> {
+        let tensor = Tensor::borrow(object, name)?;
+        let Scalar::Float(dtype) = tensor.scalar else {
+            return Err(error(format!("{name} cannot be {}", object.getattr("dtype")?)));
+        };
+        if tensor.dims.len() < 2 && tensor.dims.contains(&0) {
+            return Err(Opaque::new_err(format!("{name} is empty and has no channel axis")));
+        }
+        Ok(Self { layout: tensor.layout()?, tensor, dtype })
+    }
+
+    pub(crate) fn view(&self) -> PyResult<View<'_>> {
+        self.tensor.view(&self.layout)
+    }
+
+    /// The layout that PyTorch gives an output: channels-last if the strides are in that order.
+    pub(crate) fn output_layout(&self) -> PyResult<Layout> {
+        let (dims, strides) = (self.layout.dims(), self.layout.strides());
+        let mut fastest_first = [1].into_iter().chain((2..dims.len()).rev()).chain([0]);
+        let clear = |least, axis: usize| {
+            (strides[axis] >= least).then(|| strides[axis].saturating_mul(dims[axis]))
+        };
+        let is_channels_last = matches!(dims.len(), 4 | 5)
+            && !self.tensor.is_contiguous()
+            && (fastest_first.try_fold(1, clear).is_some()
+                || Layout::channels_last(dims).is_ok_and(|it| it.same_offsets(&self.layout)));
+        if is_channels_last { Layout::channels_last(dims) } else { Layout::channels_first(dims) }
+            .or_raise()
+    }
+
+    /// Checks a per-channel tensor. Returns a copy if the facade cannot take it as it is: PyTorch
+    /// also allows strides, and half precision.
+    fn staged(&self, tensor: &Tensor) -> PyResult<Option<Output>> {
+        let (name, channels, param) = (tensor.name, self.layout.channels(), self.dtype.param());
+        if tensor.dims.iter().product::<usize>() != channels {
+            let actual = &tensor.dims;
+            return Err(error(format!("{name} must hold {channels} values, got shape {actual:?}")));
+        }
+        if tensor.scalar != param.into() && tensor.scalar != self.dtype.into() {
+            let (data, actual) = (self.dtype, tensor.scalar);
+            return Err(error(format!("{name} must be {param} for {data} input, got {actual}")));
+        }
+        if tensor.dims.len() != 1 {
+            return Err(Opaque::new_err(format!("{name} is not a vector")));
+        }
+        let usable = tensor.scalar == param.into() && tensor.is_contiguous();
+        (!usable).then(|| tensor.packed(param.into())).transpose()
+    }
+
+    fn per_channel(&self, tensor: Tensor) -> PyResult<Tensor> {
+        Ok(self.staged(&tensor)?.map_or(tensor, Output::into_tensor))
+    }
+}
+
+/// Borrows a mask, in row-major order.
+pub(crate) fn borrow_mask(object: &Object) -> PyResult<Tensor> {
+    let mask = Tensor::borrow(object, "mask")?;
+    Ok(if mask.is_contiguous() { mask } else { mask.packed(mask.scalar)?.into_tensor() })
+}
+
+/// All that forward and backward both read.
+pub(crate) struct Operands {
+    pub(crate) x: Data,
+    weight: Option<Tensor>,
+    bias: Option<Tensor>,
+    residual: Option<Data>,
+    mask: Option<Tensor>,
+    /// The mean and variance to normalise by, in place of the batch's.
+    pub(crate) given: Option<[Tensor; 2]>,
+    epsilon: f64,
+    pub(crate) activation: Activation,
+}
+
+impl Operands {
+    pub(crate) fn new(
+        (input, weight, bias, residual): &Inputs,
+        options: &Options,
+    ) -> PyResult<Self> {
+        let x = Data::borrow(input, "input")?;
+        let per_channel = |object: &Option<Object>, name| {
+            object.as_ref().map(|object| x.per_channel(Tensor::borrow(object, name)?)).transpose()
+        };
+        let given = if options.training { None } else { options.running(Tensor::borrow)? };
+        Ok(Self {
+            weight: per_channel(weight, "weight")?,
+            bias: per_channel(bias, "bias")?,
+            residual: residual.as_ref().map(|it| Data::borrow(it, "residual")).transpose()?,
+            mask: options.mask.as_ref().map(borrow_mask).transpose()?,
+            given: match given {
+                Some([mean, variance]) => Some([x.per_channel(mean)?, x.per_channel(variance)?]),
+                None => None,
+            },
+            epsilon: options.eps,
+            activation: options.activation()?,
+            x,
+        })
+    }
+
+    /// Adds the optional ones to an op.
+    pub(crate) fn complete<'a>(&'a self, op: Op<'a>) -> PyResult<Op<'a>> {
+        let buffer = |tensor: &'a Option<Tensor>| tensor.as_ref().map(Tensor::buffer);
+        Ok(op
+            .epsilon(self.epsilon)
+            .activation(self.activation)
+            .with(buffer(&self.weight), Op::scale)
+            .with(buffer(&self.bias), Op::shift)
+            .with(buffer(&self.mask), Op::mask)
+            .with(self.residual.as_ref().map(Data::view).transpose()?, Op::residual))
+    }
+
+    fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+        let data = [Some(&self.x), self.residual.as_ref()].into_iter().flatten();
+        let others = [&self.weight, &self.bias, &self.mask].into_iter().flatten();
+        data.map(|data| &data.tensor).chain(others)
+    }
+}
+
+/// The running statistics that a training call updates.
+pub(crate) struct Update {
+    statistics: [Output; 2],
+    /// The copies that the facade updates in their place.
+    staged: [Option<Output>; 2],
+    counter: Option<Output>,
+    momentum: Momentum,
+}
+
+impl Update {
+    /// Borrows all that a forward call touches.
+    pub(crate) fn with_operands(
+        inputs: &Inputs,
+        options: &Options,
+    ) -> PyResult<(Option<Self>, Operands)> {
+        // These come first, because borrowing one to write can move its storage.
+        let running = if options.training { options.running(Tensor::borrow_mut)? } else { None };
+        let Some([mean, variance]) = running else {
+            return Ok((None, Operands::new(inputs, options)?));
+        };
+        let counter = options.num_batches_tracked.as_ref();
+        let counter =
+            counter.map(|it| Tensor::borrow_mut(it, "num_batches_tracked")).transpose()?;
+        let operands = Operands::new(inputs, options)?;
+
+        let staged = [operands.x.staged(&mean)?, operands.x.staged(&variance)?];
+        let mean = Output::claim(mean, operands.tensors())?;
+        let variance = Output::claim(variance, operands.tensors().chain([&*mean]))?;
+        let others = || operands.tensors().chain([&*mean, &*variance]);
+        let counter = counter.map(|counter| Output::claim(counter, others())).transpose()?;
+        let momentum = match (options.momentum, &counter) {
+            (Some(weight), _) => Momentum::OfNew(weight),
+            (None, Some(_)) => Momentum::Cumulative,
+            (None, None) => return Err(error("momentum must be a number, got None")),
+        };
+        Ok((Some(Self { statistics: [mean, variance], staged, counter, momentum }), operands))
+    }
+
+    pub(crate) fn running(&mut self) -> Running<'_> {
+        let ([mean, variance], [staged_mean, staged_variance]) =
+            (&mut self.statistics, &mut self.staged);
+        let mean = staged_mean.as_mut().unwrap_or(mean).buffer_mut();
+        let variance = staged_variance.as_mut().unwrap_or(variance).buffer_mut();
+        let running = Running::new(mean, variance).momentum(self.momentum);
+        match &mut self.counter {
+            Some(counter) => running.batches(counter.buffer_mut()),
+            None => running,
+        }
+    }
+
+    /// Writes back what was staged, once the call has succeeded.
+    pub(crate) fn finish(mut self) -> PyResult<()> {
+        let mut pairs = self.statistics.iter_mut().zip(&self.staged);
+        pairs.try_for_each(|(own, staged)| staged.as_ref().map_or(Ok(()), |it| own.copy_from(it)))
+    }
+}

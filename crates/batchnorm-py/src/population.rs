@@ -1,0 +1,47 @@
+//! The statistics of a whole data set.
+
+use batchnorm::{Estimator, Moments, Op};
+use pyo3::prelude::*;
+
+use crate::arguments::{Data, Object, borrow_mask};
+use crate::context::Context;
+use crate::error::OrRaise;
+use crate::sync::Group;
+use crate::tensor::Tensor;
+
+/// The moments of every value that a layer has seen.
+#[pyclass(module = "batchnorm._native")]
+pub(crate) struct Population(batchnorm::Population);
+
+#[pymethods]
+impl Population {
+    #[new]
+    fn new(channels: u32) -> Self {
+        Self(batchnorm::Population::new(channels as usize))
+    }
+
+    /// Takes in a batch.
+    fn add(&mut self, context: &Context, input: Object, mask: Option<Object>) -> PyResult<()> {
+        let x = Data::borrow(&input, "input")?;
+        let mask = mask.as_ref().map(borrow_mask).transpose()?;
+        let mut batch = vec![Moments::default(); self.0.moments().len()];
+        let op =
+            Op::moments(x.view()?, &mut batch).with(mask.as_ref().map(Tensor::buffer), Op::mask);
+        input.py().detach(|| context.0.run(op)).and_then(|()| self.0.add(&batch)).or_raise()
+    }
+
+    /// Takes in the other ranks' values.
+    fn join(&mut self, group: &Group) -> PyResult<()> {
+        group.0.join(&self.0).map(|all| self.0 = all).or_raise()
+    }
+
+    /// The means, the unbiased variances and the number of batches; `None` if it has seen nothing.
+    #[expect(clippy::type_complexity, reason = "Python takes it as a tuple")]
+    fn statistics(&self) -> PyResult<Option<(Vec<f64>, Vec<f64>, u64)>> {
+        if self.0.moments().iter().all(|channel| channel.count == 0.0) {
+            return Ok(None);
+        }
+        let all = self.0.statistics(Estimator::Unbiased).or_raise()?;
+        Ok(Some((all.mean, all.variance, all.batches)))
+    }
+}

@@ -1,0 +1,71 @@
+"""The f64 reference, and ways to compare two models."""
+
+import contextlib
+from collections import Counter
+
+import torch
+from torch.nn import functional
+from torch.testing import assert_close
+
+ACTIVATIONS = {
+    None: lambda z: z,
+    "relu": functional.relu,
+    "relu6": functional.relu6,
+    "leaky_relu": functional.leaky_relu,
+    "silu": functional.silu,
+}
+FORMATS = [torch.contiguous_format, torch.channels_last]
+
+
+def reference(x, weight=None, bias=None, *, given=None, activation=None, residual=None, mask=None):
+    """Batch norm from its definition, in f64. Returns y, the mean and the unbiased variance."""
+    axes, shape = [0, *range(2, x.dim())], [1, -1] + [1] * (x.dim() - 2)
+    valid = torch.ones_like(x, dtype=torch.bool) if mask is None else mask.unsqueeze(1).expand_as(x)
+    x, count = torch.where(valid, x.double(), 0), valid.sum(axes)
+    mean = x.sum(axes) / count
+    variance = torch.where(valid, x - mean.view(shape), 0).square().sum(axes) / count
+    center, spread = (it.double().view(shape) for it in given or (mean, variance))
+    z = (x - center) / (spread + 1e-5).sqrt()
+    z = z if weight is None else z * weight.double().view(shape)
+    z = z if bias is None else z + bias.double().view(shape)
+    z = z if residual is None else z + torch.where(valid, residual.double(), 0)
+    return torch.where(valid, ACTIVATIONS[activation](z), 0), mean, variance * count / (count - 1)
+
+
+def randomized(model):
+    """Moves every batch norm away from its initial values, under which many mistakes cancel."""
+    with torch.no_grad():
+        for layer in model.modules():
+            if hasattr(layer, "running_var"):
+                for tensor in (layer.weight, layer.bias, layer.running_mean, layer.running_var):
+                    if tensor is not None:
+                        tensor.uniform_(0.5, 1.5)
+    return model
+
+
+def step(model, x, call=None):
+    """Runs forward and backward. Returns the output, every gradient and every buffer."""
+    x = x.detach().clone().requires_grad_()
+    model.zero_grad()
+    y = (call or model)(x)
+    dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
+    y.backward(dy.to(y.dtype))
+    gradients = {name: it.grad for name, it in model.named_parameters()}
+    return {"y": y.detach(), "dx": x.grad, **gradients, **dict(model.named_buffers())}
+
+
+def assert_same_steps(ours, stock, x, **tolerances):
+    """Two training steps and one in evaluation give the same on both models."""
+    for mode in (True, True, False):
+        assert_close(step(ours.train(mode), x), step(stock.train(mode), x), **tolerances)
+
+
+@contextlib.contextmanager
+def operators():
+    """Counts the operators that run. Unlike a dispatch mode, the profiler changes none."""
+    counts = Counter()
+    with torch.autograd.profiler.profile() as profile:
+        yield counts
+    counts.update(
+        event.name.removeprefix("aten::").rstrip("_") for event in profile.function_events
+    )

@@ -1,0 +1,89 @@
+"""Wrong arguments raise, and change nothing."""
+
+import batchnorm
+import pytest
+import torch
+from batchnorm.torch import batch_norm
+
+
+def arguments():
+    names = ("running_mean", "running_var", "weight", "bias")
+    return {"input": torch.randn(4, 3, 5), "training": True} | {it: torch.rand(3) for it in names}
+
+
+def without_storage(tensor):
+    tensor.untyped_storage().resize_(0)
+    return tensor
+
+
+REFUSED = {
+    "weight must hold 3 values": lambda _: {"weight": torch.ones(4)},
+    "running_var must hold 3 values": lambda _: {"running_var": torch.ones(0)},
+    "bias must be f32 for f32 input, got f64": lambda _: {"bias": torch.ones(3).double()},
+    "weight must be on the CPU, got meta": lambda _: {"weight": torch.ones(3, device="meta")},
+    "input cannot be torch.int64": lambda _: {"input": torch.ones(4, 3, dtype=torch.int64)},
+    "input cannot be torch.complex64": lambda _: {"input": torch.ones(4, 3).cfloat()},
+    "2 to 8 dimensions": lambda _: {"input": torch.ones(3)},
+    "more than 1 value per channel": lambda _: {"input": torch.ones(1, 3, 1)},
+    "more than one value": lambda _: {"mask": torch.arange(20).view(4, 5) == 7},
+    "its storage holds 0": lambda _: {"input": without_storage(torch.ones(4, 3))},
+    "aligned": lambda _: {"weight": torch.frombuffer(bytearray(13), dtype=torch.float32, offset=1)},
+    "must both be None": lambda _: {"running_var": None},
+    "evaluation mode": lambda _: {"running_mean": None, "running_var": None, "training": False},
+    "share memory with running_mean": lambda it: {"running_var": it["running_mean"]},
+    "share memory with weight": lambda it: {"running_mean": it["weight"]},
+    "share memory with input": lambda it: {"running_mean": it["input"][0, :, 0]},
+    "share memory with itself": lambda _: {"running_mean": torch.zeros(1).expand(3)},
+    "epsilon must be": lambda _: {"eps": -1.0},
+    "momentum must be": lambda _: {"momentum": float("nan")},
+    "slope must be": lambda _: {"activation": "leaky_relu", "negative_slope": -1.0},
+    "activation must be": lambda _: {"activation": "gelu"},
+    r"residual must be .*\(4, 3, 5\)": lambda _: {"residual": torch.ones(4, 3, 1)},
+    "residual must be torch.float32": lambda _: {"residual": torch.ones(4, 3, 5).half()},
+    "residual must be .* on cpu": lambda _: {"residual": torch.ones(4, 3, 5, device="meta")},
+    r"mask must be .*\(4, 5\)": lambda _: {"mask": torch.ones(5, 4, dtype=torch.bool)},
+    "mask must be torch.bool": lambda _: {"mask": torch.ones(4, 5)},
+    "backend must be one of": lambda _: {"backend": "fastest"},
+    "input is on meta": lambda it: {"backend": "native", "input": it["input"].to("meta")},
+}
+
+
+@pytest.mark.parametrize("message", REFUSED)
+def test_refusals_name_their_cause(message):
+    call = arguments()
+    call |= REFUSED[message](call)
+    running = [call[name] for name in ("running_mean", "running_var") if call[name] is not None]
+    before = [it.clone() for it in running]
+    with pytest.raises(batchnorm.Error, match=message):
+        batch_norm(**call)
+    assert all(map(torch.equal, running, before))
+
+
+@pytest.mark.parametrize(
+    "name", ["input", "running_mean", "weight", "residual", "mask", "eps", "momentum", "backend"]
+)
+def test_wrong_types(name):
+    with pytest.raises((TypeError, AttributeError)):
+        batch_norm(**arguments() | {name: [1.0, 2.0, 3.0]})
+
+
+def test_statistics_that_need_gradients_get_the_stock_error():
+    with pytest.raises(RuntimeError, match="not differentiable"):
+        batch_norm(**arguments() | {"running_mean": torch.zeros(3, requires_grad=True)})
+
+
+def test_a_lazy_copy_is_not_written_through():
+    original = torch.ones(3)
+    lazy = {name: torch._lazy_clone(original) for name in ("running_mean", "running_var")}
+    batch_norm(**arguments() | lazy)
+    assert torch.equal(original, torch.ones(3))
+    assert not torch.equal(*lazy.values())
+
+
+def test_backward_checks_what_has_changed_since_forward():
+    call = arguments()
+    call["weight"].requires_grad_()
+    y = batch_norm(**call)
+    without_storage(call["input"])
+    with pytest.raises(batchnorm.Error, match="its storage holds 0"):
+        y.sum().backward()

@@ -1,0 +1,112 @@
+"""Converted models under PyTorch's transforms, compiler and exporters."""
+
+import copy
+
+import batchnorm.torch as bn
+import onnxruntime
+import pytest
+import torch
+from support import ACTIVATIONS, FORMATS, operators, randomized, step
+from timm.layers import BatchNormAct2d
+from torch import func, fx, nn
+from torch.fx.experimental.proxy_tensor import make_fx
+from torch.testing import assert_close
+from torchvision.models.resnet import BasicBlock
+from torchvision.ops import FrozenBatchNorm2d
+
+
+@pytest.fixture
+def models():
+    torch.compiler.reset()
+    layers = BasicBlock(4, 4), BatchNormAct2d(4, act_layer=nn.SiLU), FrozenBatchNorm2d(4)
+    stock = randomized(nn.Sequential(*layers).double())
+    return bn.convert(copy.deepcopy(stock), fuse=True), stock
+
+
+@pytest.fixture
+def x():
+    return torch.randn(3, 4, 5, 6, dtype=torch.float64)
+
+
+TRANSFORMS = {
+    "grad": lambda model, x: func.grad(lambda x: model(x).sin().sum())(x),
+    "jvp": lambda model, x: func.jvp(model, (x,), (x.cos(),)),
+    "vmap": lambda model, x: func.vmap(model)(torch.stack([x, x.cos()])),
+    "jacrev": lambda model, x: func.jacrev(lambda x: model(x).sin().sum((0, 2, 3)))(x),
+    "functionalize": lambda model, x: func.functionalize(model)(x),
+    "per-sample gradients": lambda model, x: func.vmap(
+        func.grad(lambda weights, x: func.functional_call(model, weights, x[None]).sin().sum()),
+        in_dims=(None, 0),
+    )(dict(model.named_parameters()), x),
+    "make_fx": lambda model, x: make_fx(model)(x)(x.cos()),
+    "fx": lambda model, x: fx.symbolic_trace(model)(x),
+}
+
+
+@pytest.mark.parametrize("name", TRANSFORMS)
+@pytest.mark.parametrize("statistics", ["running", "batch"])
+@pytest.mark.filterwarnings("ignore")
+def test_transforms(models, x, name, statistics):
+    for model in models:
+        func.replace_all_batch_norm_modules_(model) if statistics == "batch" else model.eval()
+    assert_close(*(TRANSFORMS[name](model, x) for model in models))
+
+
+COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)]
+
+
+@pytest.mark.parametrize("backend", COMPILERS)
+@pytest.mark.parametrize("form", FORMATS)
+def test_compile_keeps_our_kernels_in_one_graph(models, x, backend, form):
+    ours, stock = models
+    compiled, x = torch.compile(ours, fullgraph=True, backend=backend), x.to(memory_format=form)
+    # The second batch size makes it compile for any.
+    for training, batch in ((True, x), (True, x[1:]), (False, x)):
+        expected = step(stock.train(training), batch)
+        assert_close(step(ours.train(training), batch, compiled), expected)
+    with operators() as ran:
+        step(ours, x, compiled)
+    assert (ran["batchnorm::forward"], ran["batchnorm::backward"]) == (4, 4)
+
+
+@pytest.mark.parametrize("backend", COMPILERS)
+@pytest.mark.parametrize("activation", ["relu", "silu"])
+def test_compile_with_a_residual_and_a_mask(backend, activation):
+    torch.compiler.reset()
+    layer = randomized(bn.BatchNorm1d(4, activation=activation))
+    twin, x, mask = copy.deepcopy(layer), torch.randn(3, 4, 5), torch.rand(3, 5) < 0.7
+    compiled = torch.compile(layer, fullgraph=True, backend=backend)
+    assert_close(
+        step(layer, x, lambda x: compiled(x, residual=x.sin(), mask=mask)),
+        step(twin, x, lambda x: twin(x, residual=x.sin(), mask=mask)),
+    )
+
+
+def test_compile_with_a_cumulative_average():
+    torch.compiler.reset()
+    ours, stock = bn.BatchNorm1d(4, momentum=None), nn.BatchNorm1d(4, momentum=None)
+    compiled = torch.compile(ours, fullgraph=True, backend="aot_eager")
+    for x in torch.randn(3, 6, 4):
+        assert_close(step(ours, x, compiled), step(stock, x))
+
+
+@pytest.mark.parametrize("strict", [False, True])
+def test_export_holds_only_stock_operators(models, x, strict):
+    ours, stock = (model.eval() for model in models)
+    program = torch.export.export(ours, (x,), strict=strict)
+    assert not any(str(node.target).startswith("batchnorm") for node in program.graph.nodes)
+    assert_close(program.module()(x.cos()), stock(x.cos()))
+
+
+@pytest.mark.parametrize("dynamo", [True, False])
+@pytest.mark.filterwarnings("ignore")
+def test_onnx(models, x, tmp_path, dynamo):
+    ours, stock = (model.float().eval() for model in models)
+    ours.extend(bn.BatchNorm2d(4, activation=name).eval() for name in ACTIVATIONS)
+    path, x = str(tmp_path / "model.onnx"), x.float()
+    torch.onnx.export(ours, (x.cos(),), path, input_names=["x"], dynamo=dynamo)
+    (y,) = onnxruntime.InferenceSession(path).run(None, {"x": x.numpy()})
+    expected = stock(x)
+    for activation in ACTIVATIONS.values():
+        expected = activation(nn.BatchNorm2d(4).eval()(expected))
+    assert_close(torch.from_numpy(y), expected, rtol=1e-4, atol=1e-4)

@@ -1,0 +1,77 @@
+//! The Python package: its tests, and `cargo xtask bench-torch`.
+
+use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::path::PathBuf;
+
+use anyhow::Result;
+use xshell::{Shell, cmd};
+
+use crate::{paths, python};
+
+const PACKAGE: &str = "crates/batchnorm-py";
+const REQUIREMENTS: &str = "pytorch-tests";
+const EXTENSION: &str = if cfg!(windows) { "_native.pyd" } else { "_native.abi3.so" };
+
+/// Runs the quick tests. `selection` is what the Rust tests were built with, so that only the
+/// extension itself is left to compile.
+pub(crate) fn test(sh: &Shell, selection: &[&str]) -> Result<()> {
+    cmd!(sh, "cargo build {selection...} --lib --tests").run()?;
+    pytest(sh, "not full")
+}
+
+/// After [`test`], runs the slow tests. Then installs the package into a new environment as users
+/// do, and runs there the tests that need only PyTorch.
+pub(crate) fn test_fully(sh: &Shell) -> Result<()> {
+    pytest(sh, "full")?;
+    let root = sh.create_temp_dir()?;
+    let python = python::environment(sh, root.path())?;
+    let pins = format!("-cxtask/requirements/{REQUIREMENTS}.txt");
+    cmd!(sh, "{python} -m pip install --quiet {pins} ./{PACKAGE} pytest").run()?;
+    let tests = ["functional", "layers"].map(|name| format!("{PACKAGE}/tests/test_{name}.py"));
+    Ok(cmd!(sh, "{python} -m pytest --quiet {tests...}").env_remove("PYTHONPATH").run()?)
+}
+
+fn pytest(sh: &Shell, marks: &str) -> Result<()> {
+    let (python, folder) = (python::with(sh, &[REQUIREMENTS])?, assemble(sh, "debug")?);
+    let pytest = cmd!(sh, "{python} -m pytest --quiet -m {marks} {PACKAGE}");
+    Ok(pytest.env("PYTHONPATH", folder).run()?)
+}
+
+/// Puts the Python source and a profile's extension together. Returns the folder to import from.
+fn assemble(sh: &Shell, profile: &str) -> Result<PathBuf> {
+    // This executable is in the same target directory, wherever that has been moved to.
+    let built = std::env::current_exe()?.with_file_name("..").join(profile);
+    let (source, folder) = (paths::workspace()?.join(PACKAGE).join("python"), built.join("python"));
+    sh.remove_path(&folder)?;
+    for entry in walkdir::WalkDir::new(&source) {
+        let file = entry?.into_path();
+        if file.extension().is_some_and(|extension| extension == "py") {
+            let inside = file.strip_prefix(&source)?;
+            sh.write_file(folder.join(inside), sh.read_binary_file(&file)?)?;
+        }
+    }
+    let library = built.join(format!("{DLL_PREFIX}batchnorm_py{DLL_SUFFIX}"));
+    sh.copy_file(library, folder.join("batchnorm").join(EXTENSION))?;
+    Ok(folder)
+}
+
+/// Times the Python package beside PyTorch. `cargo xtask bench-torch --help` lists the options.
+#[derive(clap::Args)]
+#[command(disable_help_flag = true)]
+pub(crate) struct Bench {
+    /// They go to the script.
+    #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
+    options: Vec<String>,
+}
+
+impl Bench {
+    pub(crate) fn run(&self, sh: &Shell) -> Result<()> {
+        cmd!(sh, "cargo build --release --package batchnorm-py").run()?;
+        let (python, folder) = (python::with(sh, &[REQUIREMENTS])?, assemble(sh, "release")?);
+        let script = paths::workspace()?.join(PACKAGE).join("benches/speed.py");
+        // The files that the options name are relative to where the user is.
+        let _user = sh.push_dir(std::env::current_dir()?);
+        let options = &self.options;
+        Ok(cmd!(sh, "{python} {script} {options...}").env("PYTHONPATH", folder).quiet().run()?)
+    }
+}
