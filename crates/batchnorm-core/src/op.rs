@@ -157,7 +157,8 @@ impl<'a> Op<'a> {
 /// machines can be merged. `moments` and `sums` hold one [`Moments`](crate::Moments) or
 /// [`GradSums`](crate::GradSums) per channel.
 impl<'a> Op<'a> {
-    /// The first half of forward: measures `x`.
+    /// The first half of forward: measures `x`. Give it the scale that will be applied, if any: a
+    /// large one needs a more exact mean.
     pub fn moments(x: View<'a>, moments: impl Into<BufferMut<'a>>) -> Self {
         Self::new(Pass::Moments, x).buffer(Arg::Moments, moments.into().0, Access::Write)
     }

@@ -208,8 +208,8 @@ pub(crate) fn takes(pass: Pass, arg: Arg, access: Access) -> bool {
     match arg {
         // Only the constructors bind these.
         Arg::X | Arg::Dy | Arg::Mean | Arg::Variance | Arg::Moments | Arg::GradSums => true,
-        Arg::Mask | Arg::Lengths => true,
-        Arg::Scale | Arg::Shift | Arg::Residual => pass != Pass::Moments,
+        Arg::Scale | Arg::Mask | Arg::Lengths => true,
+        Arg::Shift | Arg::Residual => pass != Pass::Moments,
         Arg::Y => gives_y || pass.is_backward(),
         Arg::Dx | Arg::DResidual => pass.is_backward() && pass != Pass::GradSums,
         Arg::DScale | Arg::DShift => pass.is_backward() && pass != Pass::GradApply,

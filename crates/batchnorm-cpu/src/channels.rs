@@ -17,6 +17,9 @@ const LARGE: f64 = two_to(60);
 /// Below this size, what f32 loses to underflow is no longer negligible.
 const SMALL: f64 = two_to(-100);
 
+/// Up to this scale, the mean of an f32 sweep is good enough for `y`.
+const LARGE_SCALE: f64 = 16.0;
+
 /// A view of some channels of a group. The mean is `center + remainder`, and the center is exact in
 /// the parameter type.
 pub(crate) struct Channels<'a> {
@@ -111,6 +114,16 @@ impl Channels<'_> {
         self.coefficients.center[channel] = center.to_f64();
         self.remainder[channel] = remainder;
         self.variance[channel] = moments.variance;
+    }
+
+    /// Starts a measurement. An f32 sweep finds the mean to a few roundings of the deviation, and
+    /// the scale multiplies that error into `y`.
+    #[inline(always)]
+    pub(crate) fn widen_large_scales<P: Param>(&mut self, scale: Option<&[P]>) {
+        self.wide.fill(0);
+        for (wide, scale) in self.wide.iter_mut().zip(scale.unwrap_or_default()) {
+            *wide = u8::from(is_narrow::<P>() & (scale.to_f64().abs() > LARGE_SCALE));
+        }
     }
 
     /// Turns a sweep's sums around the center into moments, and moves the center to the mean. Asks

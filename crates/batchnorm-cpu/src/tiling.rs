@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use batchnorm_core::{Arg, Axis, Geometry, PerTensor, Problem};
+use batchnorm_core::{Arg, Axis, ChannelAxis, Geometry, PerTensor, Problem};
 
 use crate::kernels::{Family, ValidityBits};
 use crate::tables::Columns;
@@ -56,108 +56,119 @@ fn factor_to_whole(len: usize, lanes: usize) -> usize {
     lanes >> len.trailing_zeros().min(lanes.trailing_zeros())
 }
 
+/// Whether a tensor's planes follow one another, channel after channel.
+fn planes_adjacent(geometry: &Geometry, tensor: Arg) -> bool {
+    geometry.channels() <= 1 || geometry.channel_axis(tensor).stride == geometry.inner().size
+}
+
+fn choose_family(problem: &Problem, geometry: &Geometry, lead: Arg, lanes: usize) -> Family {
+    let plane = geometry.inner().size;
+    let interleaved = if !planes_adjacent(geometry, lead) {
+        // They would have to be repacked, which only the shortest planes repay.
+        plane == 1 || plane < lanes / 8
+    } else {
+        let longest = if plane.is_multiple_of(lanes) { MIN_COLUMNS / 2 } else { SHORT_PLANE };
+        let tables_pay = geometry.rows() >= MIN_TABLE_ROWS
+            && plane <= longest
+            && factor_to_whole(plane, lanes).min(geometry.channels()) * plane <= MAX_COLUMNS;
+        plane < lanes / 2 || tables_pay && problem.padding().is_none()
+    };
+    if interleaved { Family::Interleaved } else { Family::Planar }
+}
+
+/// Making one.
 impl Tiling {
-    /// The tiling that repacks the fewest tensors.
+    /// The tiling that repacks the fewest tensors. Between equals, interleaved tiles transpose faster.
     pub(crate) fn new(problem: &Problem, lanes: usize) -> Self {
-        let leads = problem.tensors().take(if problem.is_uniform() { 1 } else { usize::MAX });
-        let staged = |tiling: &Self| Arg::TENSORS.iter().filter(|&&arg| tiling.staged[arg]).count();
-        let tilings = leads.map(|(lead, _)| Self::led_by(problem, lead, lanes));
-        let mut tiling = tilings
-            .min_by_key(|tiling| {
-                (
-                    staged(tiling),
-                    tiling.quantum == STAGED_CHANNELS && tiling.family == Family::Planar,
-                )
-            })
-            .expect("every problem has x");
-        let geometry = &tiling.geometry;
-        let run = match tiling.block > 1 || geometry.rows() <= 1 {
-            true => 1,
-            false => MIN_RUN_BYTES.div_ceil(geometry.inner().size * problem.dtype().size()),
+        let cost = |tiling: &Self| {
+            let staged = Arg::TENSORS.iter().filter(|&&arg| tiling.staged[arg]).count();
+            (staged, tiling.family == Family::Planar && tiling.quantum > 1)
         };
-        tiling.grain = run.next_multiple_of(tiling.quantum);
+        let leads = problem.tensors().take(if problem.is_uniform() { 1 } else { usize::MAX });
+        let tilings = leads.map(|(lead, _)| Self::led_by(problem, lead, lanes));
+        let mut tiling = tilings.min_by_key(cost).expect("every problem has x");
         tiling.chunks = tiling.choose_chunks(problem.x().len() * problem.dtype().size());
         tiling
     }
 
     fn led_by(problem: &Problem, lead: Arg, lanes: usize) -> Self {
         let geometry = Geometry::new(problem, lead);
-        let (inner, rows) = (geometry.inner().size, geometry.rows());
-        let block = geometry.channel_axis(lead).block;
-        let channels = geometry.channels().next_multiple_of(block);
-        // The channels whose addresses step evenly.
-        let band = if block > 1 { block } else { channels.max(1) };
-        let whole_vectors = factor_to_whole(inner, lanes).min(band);
-
-        let planes_adjacent = |arg| band == 1 || geometry.channel_axis(arg).stride == inner;
-        let tables_pay = inner < lanes / 2
-            || rows >= MIN_TABLE_ROWS
-                && problem.padding().is_none()
-                && inner <= if inner.is_multiple_of(lanes) { MIN_COLUMNS / 2 } else { SHORT_PLANE }
-                && whole_vectors * inner <= MAX_COLUMNS
-                && planes_adjacent(lead);
-        let family = if tables_pay || inner == 1 { Family::Interleaved } else { Family::Planar };
-
+        let (inner, ChannelAxis { stride, block }) =
+            (*geometry.inner(), geometry.channel_axis(lead));
+        let family = choose_family(problem, &geometry, lead, lanes);
         let staged = PerTensor::from_fn(|arg| {
             let direct = geometry.channel_axis(arg).block == block
-                && (inner == 1 || geometry.inner().strides[arg] == 1)
-                && (family == Family::Planar || block > 1 || planes_adjacent(arg));
+                && (inner.size == 1 || inner.strides[arg] == 1)
+                && (family == Family::Planar || block > 1 || planes_adjacent(&geometry, arg));
             problem.has(arg) && !direct
         });
-        let any_staged = Arg::TENSORS.iter().any(|&arg| staged[arg]);
-        let (&line, outer) = geometry.outer().split_last().expect("there is an outer axis");
+        let channel_bytes = stride.max(inner.size).saturating_mul(problem.dtype().size());
         let mut tiling = Self {
             family,
             staged,
-            any_staged,
+            any_staged: Arg::TENSORS.iter().any(|&arg| staged[arg]),
             block,
-            channels,
+            channels: geometry.channels().next_multiple_of(block),
             quantum: 1,
             fold: 1,
-            segment: inner,
+            segment: inner.size,
             units_per_line: 1,
-            kernel_rows: line,
+            kernel_rows: geometry.outer()[geometry.outer().len() - 1],
             units: 0,
             chunks: 0,
-            grain: 0,
-            geometry: geometry.clone(),
+            grain: if block > 1 || geometry.rows() <= 1 {
+                1
+            } else {
+                MIN_RUN_BYTES.div_ceil(channel_bytes)
+            },
+            geometry,
         };
-
-        if family == Family::Planar {
-            let transposes = |arg| {
-                staged[arg] && geometry.channel_axis(arg).offset(1) < geometry.inner().strides[arg]
-            };
-            if Arg::TENSORS.into_iter().any(transposes) {
-                tiling.quantum = STAGED_CHANNELS.min(band);
-            }
-            let longest = SEGMENT.min(STAGED_VALUES / tiling.quantum);
-            tiling.segment = inner.div_ceil(inner.div_ceil(longest)).next_multiple_of(lanes);
-            tiling.units_per_line = inner.div_ceil(tiling.segment);
-            tiling.units = rows * tiling.units_per_line;
-            return tiling;
+        match family {
+            Family::Planar => tiling.cut_planes(lanes),
+            Family::Interleaved => tiling.fold_rows(problem, lanes),
         }
+        tiling.grain = tiling.grain.next_multiple_of(tiling.quantum);
+        tiling
+    }
 
-        let width = band * inner;
-        let rows_adjacent =
-            problem.tensors().all(|(arg, _)| staged[arg] || line.strides[arg] == width);
-        if rows_adjacent {
+    fn cut_planes(&mut self, lanes: usize) {
+        let inner = self.geometry.inner();
+        let transposed = |arg| {
+            self.staged[arg] && self.geometry.channel_axis(arg).offset(1) < inner.strides[arg]
+        };
+        if Arg::TENSORS.into_iter().any(transposed) {
+            self.quantum = STAGED_CHANNELS.min(self.channels);
+        }
+        let longest = SEGMENT.min(STAGED_VALUES / self.quantum);
+        self.segment = inner.size.div_ceil(inner.size.div_ceil(longest)).next_multiple_of(lanes);
+        self.units_per_line = inner.size.div_ceil(self.segment);
+        self.units = self.geometry.rows() * self.units_per_line;
+    }
+
+    fn fold_rows(&mut self, problem: &Problem, lanes: usize) {
+        let (line, rows, plane) = (self.kernel_rows, self.geometry.rows(), self.segment);
+        // The channels whose addresses step evenly.
+        let band = if self.block > 1 { self.block } else { self.channels.max(1) };
+        let width = band * plane;
+        if problem.tensors().all(|(arg, _)| self.staged[arg] || line.strides[arg] == width) {
             // One read of a padded batch's validity bits must cover a kernel row.
-            let reach = problem.padding().map_or(usize::MAX, |_| ValidityBits::REACH / inner);
-            let most =
-                line.size.min(rows / MIN_TABLE_ROWS).min(MAX_COLUMNS / width).min(reach).max(1);
-            tiling.fold = choose_fold(width, line.size, most, lanes);
+            let reach = problem.padding().map_or(usize::MAX, |_| ValidityBits::REACH / plane);
+            let most = line.size.min(rows / MIN_TABLE_ROWS).min(MAX_COLUMNS / width).min(reach);
+            self.fold = choose_fold(width, line.size, most, lanes);
         }
-        tiling.quantum = if tiling.fold > 1 || block > 1 { band } else { whole_vectors };
-        tiling.units_per_line = line.size.div_ceil(tiling.fold).max(1);
-        tiling.units = rows.checked_div(line.size).unwrap_or(0) * tiling.units_per_line;
-        tiling.kernel_rows = match outer.last() {
-            Some(&next) if tiling.units_per_line == 1 => next,
+        self.quantum = match self.fold > 1 || self.block > 1 {
+            true => band,
+            false => factor_to_whole(plane, lanes).min(band),
+        };
+        self.units_per_line = line.size.div_ceil(self.fold).max(1);
+        self.units = rows.checked_div(line.size).unwrap_or(0) * self.units_per_line;
+        self.kernel_rows = match self.geometry.outer() {
+            [.., next, _] if self.units_per_line == 1 => *next,
             _ => Axis {
-                size: tiling.units_per_line,
-                strides: PerTensor::from_fn(|arg| line.strides[arg] * tiling.fold),
+                size: self.units_per_line,
+                strides: PerTensor::from_fn(|arg| line.strides[arg] * self.fold),
             },
         };
-        tiling
     }
 
     /// The fewest chunks that give a large machine's workers even loads.
@@ -175,7 +186,10 @@ impl Tiling {
         let good = choices.clone().find(|chunks| imbalance(chunks) <= TILING_IMBALANCE);
         good.or_else(|| choices.min_by(|a, b| imbalance(a).total_cmp(&imbalance(b)))).unwrap_or(0)
     }
+}
 
+/// Using one.
+impl Tiling {
     /// The busiest worker's load over the mean, when a task is a strip of channels in one chunk.
     pub(crate) fn imbalance(
         &self,
@@ -275,11 +289,15 @@ impl Tiling {
 
 /// How many of the `line` adjacent rows of `width` values to treat as one: at most `most`.
 fn choose_fold(width: usize, line: usize, most: usize, lanes: usize) -> usize {
-    if line <= most && line * width <= MAX_COLUMNS {
+    if line <= most {
         return line.max(1);
     }
-    match factor_to_whole(width, lanes) {
-        whole if whole <= most => whole * MIN_COLUMNS.div_ceil(whole * width).min(most / whole),
-        _ => (MIN_COLUMNS / width).clamp(1, most),
+    let whole = factor_to_whole(width, lanes);
+    if whole > most {
+        return (MIN_COLUMNS / width).clamp(1, most.max(1));
     }
+    // A fold that divides the line spares each line a second kernel call for what is left over.
+    let widest = MIN_COLUMNS.div_ceil(whole * width).min(most / whole);
+    let mut near = (widest * 3 / 4 + 1..=widest).rev().map(|multiple| multiple * whole);
+    near.find(|&fold| line.is_multiple_of(fold)).unwrap_or(widest * whole)
 }

@@ -54,11 +54,8 @@ impl Visit<'_> {
                 continue;
             }
             let mut operand = self.in_place(tensor, row_offsets[tensor]);
-            match access {
-                Access::Read => operand.ahead = self.prefetch_distance(&operand, &tile),
-                Access::Write => store.stream = self.streams(tensor, &operand, &tile),
-                Access::Accumulate => {}
-            }
+            operand.ahead = self.prefetch_distance(&operand, &tile);
+            store.stream = access == Access::Write && self.streams(tensor, &operand, &tile);
             tile.operands[tensor] = operand;
         }
 
@@ -176,7 +173,7 @@ impl Visit<'_> {
         }
     }
 
-    /// How far ahead of a read lies what the kernel will read a memory latency later.
+    /// How far ahead of an access lies what the kernel will reach a memory latency later.
     fn prefetch_distance(&self, operand: &Operand, tile: &Tile) -> usize {
         let size = self.recipe().dtype.size();
         let near = PREFETCH_BYTES / size;

@@ -44,7 +44,7 @@ impl<'a> Shard<'a> {
             Pass::GradApply => (vec![X, Dy, Moments, GradSums], vec![]),
         };
         let mut optional = match pass {
-            Pass::Moments => vec![],
+            Pass::Moments => vec![Scale],
             Pass::Inference | Pass::Forward | Pass::Apply => vec![Scale, Shift, Residual],
             Pass::GradSums => vec![Scale, DScale, DShift],
             Pass::GradApply => vec![Scale, Dx, DResidual],

@@ -74,7 +74,7 @@ pub(crate) struct Operand {
     pub(crate) address: *mut u8,
     pub(crate) row_stride: usize,
     pub(crate) channel_stride: usize,
-    /// How far ahead of each read to prefetch.
+    /// How far ahead of each access to prefetch.
     pub(crate) ahead: usize,
 }
 

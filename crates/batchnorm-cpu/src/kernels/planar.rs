@@ -1,6 +1,6 @@
 //! The planar family: each run of a tile lies within one channel.
 
-use batchnorm_core::Element;
+use batchnorm_core::{Arg, Element, PerTensor};
 
 use super::site::{Run, Site};
 use super::steps::{Coefficients, Map, Reduce};
@@ -63,10 +63,21 @@ pub(super) unsafe fn map<Step: Map, S: Math<F>, F: Float, T: Element<Param = F>>
 ) {
     let lanes = Vector::<S, F>::LANES;
     let (vectors, rest) = (tile.len / lanes, tile.len % lanes);
-    let mut run = Run::<T>::first(tile);
-    for row in 0..tile.rows {
-        let mut plane = Plane { simd, mode, run, position: tile.position_of(row) };
-        for channel in 0..tile.channels {
+    // Runs are taken in the order in which `x` has them: in a crop, a channel's rows are closer
+    // together than the channels.
+    let x = tile.operands[Arg::X];
+    let by_rows = x.row_stride >= x.channel_stride;
+    let order = |row, channel| if by_rows { [row, channel] } else { [channel, row] };
+    let strides = PerTensor::from_fn(|arg| {
+        order(tile.operands[arg].row_stride, tile.operands[arg].channel_stride)
+    });
+    let [outer_count, inner_count] = order(tile.rows, tile.channels);
+    let mut first = Run::<T>::first(tile);
+    for outer in 0..outer_count {
+        let mut run = first;
+        for inner in 0..inner_count {
+            let [row, channel] = order(outer, inner);
+            let plane = Plane { simd, mode, run, position: tile.position_of(row) };
             // SAFETY: the channel and every site are in the tile.
             unsafe {
                 let channel = coefficients(simd, tile, channel);
@@ -77,9 +88,9 @@ pub(super) unsafe fn map<Step: Map, S: Math<F>, F: Float, T: Element<Param = F>>
                     Step::write(&plane.site(vectors, rest), &channel);
                 }
             }
-            plane.run = plane.run.moved(|arg| tile.operands[arg].channel_stride);
+            run = run.moved(|arg| strides[arg][1]);
         }
-        run = run.moved(|arg| tile.operands[arg].row_stride);
+        first = first.moved(|arg| strides[arg][0]);
     }
 }
 

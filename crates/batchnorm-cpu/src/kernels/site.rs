@@ -12,7 +12,7 @@ use crate::tuning::CACHE_LINE;
 #[derive(Clone, Copy)]
 pub(super) struct Run<T> {
     pub(super) values: PerTensor<*mut T>,
-    /// What to prefetch while these are read.
+    /// What to prefetch while these are read or written.
     pub(super) ahead: PerTensor<*mut T>,
 }
 
@@ -96,6 +96,11 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
         }
     }
 
+    #[inline(always)]
+    fn prefetch_ahead(&self, tensor: Arg) {
+        Self::prefetch(self.run.ahead[tensor].wrapping_add(self.column), Level::First);
+    }
+
     /// Prefetches the next group's values of these tensors, if the mode asks for that.
     #[inline(always)]
     pub(super) fn prefetch_next_group<const N: usize>(&self, tensors: [Arg; N]) {
@@ -108,7 +113,7 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
 
     #[inline(always)]
     pub(super) fn read(&self, tensor: Arg) -> Vector<S, F> {
-        Self::prefetch(self.run.ahead[tensor].wrapping_add(self.column), Level::First);
+        self.prefetch_ahead(tensor);
         // SAFETY: `new` was promised these values.
         unsafe { Vector::load(self.simd, self.address(tensor), self.count) }
     }
@@ -130,6 +135,7 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
             if store.stream {
                 value.stream(to, self.count, rounding)
             } else {
+                self.prefetch_ahead(tensor);
                 value.store(to, self.count, rounding)
             }
         }

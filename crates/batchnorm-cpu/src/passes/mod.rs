@@ -108,8 +108,11 @@ impl<'a, P: Param> Group<'a, P> {
     fn measure(&self) {
         let (count, epsilon) = (self.count, self.problem.epsilon());
         with_element!(self.problem.dtype(), T => self.sample_pivots::<T>());
+        // Moments on their own may later be used with any epsilon.
+        let least_epsilon = if self.problem.pass() == Pass::Moments { 0.0 } else { epsilon };
         self.reduce(Step::Moments, 0..self.channels.len(), MAX_REPEATS, &|range| {
-            per_channel!(self, range, |channels| channels.settle_moments::<P>(count, epsilon));
+            per_channel!(self, range, |channels| channels
+                .settle_moments::<P>(count, least_epsilon));
         });
         per_channel!(self, 0..self.real, |channels| channels.invert_variances(epsilon));
     }
@@ -201,7 +204,7 @@ impl<'a, P: Param> Group<'a, P> {
         let Job { recipe, call, samples, .. } = self.seat.job;
         let axis = recipe.tiling.geometry.channel_axis(Arg::X);
         per_channel!(self, 0..self.real, |channels| {
-            channels.wide.fill(0);
+            channels.widen_large_scales(self.input::<P>(Arg::Scale, 0));
             // SAFETY: the samples and the axis are this problem's.
             unsafe {
                 samples.take::<T>(

@@ -136,7 +136,8 @@ fn out_of_range(dtype: DType, rng: &mut Rng) -> Vec<Case> {
     };
     let random = (0..6).map(|_| [(); 3].map(|()| 10f64.powi(rng.random_range(exponents.clone()))));
     for [x, dy, scale] in magnitudes.iter().copied().chain(random) {
-        // The bound on `y` does not grow with the scale where x̂ is 0, so x̂ stays away from there.
+        // The bound on `y` does not grow with the scale where x̂ is 0, and at these scales no mean in
+        // f64 is exact enough for that. So x̂ stays away from there.
         let data = [
             (X, Clusters.times(x)),
             (Dy, Cycle(&[0.9, -0.3, 0.5, -1.0, 0.1, 0.7, -0.6]).times(dy)),
@@ -145,6 +146,14 @@ fn out_of_range(dtype: DType, rng: &mut Rng) -> Vec<Case> {
         let case = input(&format!("x {x:e}, dy {dy:e}, scale {scale:e}"), Hazard::Range, &data);
         cases.push(case.epsilon(if x < 1.0 { 0.0 } else { 1e-5 }));
     }
+    let large_scales: &[f64] = if dtype == DType::F64 { &[300.0] } else { &[14.0, 1e3, 1e7] };
+    cases.extend(large_scales.iter().map(|&scale| {
+        input(
+            &format!("scale {scale:e} with x̂ near 0"),
+            Hazard::Range,
+            &[(Scale, Clusters.times(scale))],
+        )
+    }));
     if dtype.param() == DType::F32 && dtype != DType::F16 {
         let spike = Spike { noise: 1.0, value: 1e30, along: 0.7 };
         cases.extend([

@@ -92,6 +92,11 @@ pub(super) fn answers() -> Vec<Case> {
         (frozen.access(DScale, Some(Access::Accumulate)))
             .data(DScale, Cycle(&[3.0]))
             .answer(DScale, &[4.5]),
+        plain("squares underflow around 0", &[2, 1], Cycle(&[1e-30, -1e-30]))
+            .mode(Mode::Steps(&[]))
+            .epsilon(0.0)
+            .answer(Y, &[1.0, -1.0])
+            .hazard(Hazard::Range),
         plain("uneven shards", &[4, 1], ONE_TO_FOUR)
             .mode(Mode::Steps(&[0.25, 1.0]))
             .update(Momentum::OfNew(1.0), Estimator::Biased)
