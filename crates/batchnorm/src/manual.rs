@@ -6,3 +6,9 @@ struct Statistics;
 #[cfg(all(feature = "ndarray", feature = "safetensors"))]
 #[doc = include_str!("../../../docs/standalone.md")]
 struct Standalone;
+
+#[doc = include_str!("../../../docs/guide.md")]
+struct Guide;
+
+#[doc = include_str!("../../../docs/backends.md")]
+struct Backends;
