@@ -72,6 +72,8 @@ impl Bench {
         // The files that the options name are relative to where the user is.
         let _user = sh.push_dir(std::env::current_dir()?);
         let options = &self.options;
-        Ok(cmd!(sh, "{python} {script} {options...}").env("PYTHONPATH", folder).quiet().run()?)
+        let bench = cmd!(sh, "{python} {script} {options...}").env("PYTHONPATH", folder);
+        // Two spinning OpenMP threads that land on one core stall each other for milliseconds.
+        Ok(bench.env("OMP_PROC_BIND", "true").quiet().run()?)
     }
 }

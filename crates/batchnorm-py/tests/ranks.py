@@ -83,6 +83,23 @@ def distributed_data_parallel_equals_one_process(rank):
         assert_close(step(copy.deepcopy(ours).eval(), x), step(stock.eval(), x))
 
 
+class TwoBranches(nn.Module):
+    def __init__(self):
+        super().__init__()
+        self.linear, self.main, self.side = nn.Linear(4, 4), nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        return (self.main(self.linear(x)) + self.side(x)).relu()
+
+
+def a_hook_on_one_rank_does_not_reorder_the_exchanges(rank):
+    stock, x = TwoBranches(), torch.randn(6, 4)
+    ours = bn.convert_sync_batchnorm(bn.convert(copy.deepcopy(stock), fuse=True))
+    if rank == 0:
+        ours.main.register_forward_hook(lambda *_: None)
+    assert_close(ours(x.chunk(RANKS)[rank]), stock(x).chunk(RANKS)[rank])
+
+
 def a_subgroup_leaves_the_others_out(rank):
     group = distributed.new_group([0, 2])
     if rank != 1:
@@ -127,6 +144,7 @@ CHECKS = [
     shards_equal_the_joined_batch,
     one_value_on_a_rank_is_enough,
     distributed_data_parallel_equals_one_process,
+    a_hook_on_one_rank_does_not_reorder_the_exchanges,
     a_subgroup_leaves_the_others_out,
     recalibration_joins_the_ranks,
     another_channel_count_is_an_error_on_every_rank,

@@ -95,7 +95,7 @@ def _follow(block: nn.Module, start: fx.Node, taken: set[fx.Node]) -> Site | Non
         return None
     if start.meta["fixed"] or len(start.args) != 1 or start.kwargs:
         return None
-    node, site = start, None
+    node, site, overtaken = start, None, False
     through: list[str] = []
     while len(node.users) == 1:
         (user,) = node.users
@@ -103,15 +103,18 @@ def _follow(block: nn.Module, start: fx.Node, taken: set[fx.Node]) -> Site | Non
         waits_safely = user is node.next or (site is None and _owns_input(block, start))
         if user.meta["fixed"] or not waits_safely:
             break
+        overtaken = overtaken or user is not node.next
         if site is None and _is_add(user) and user not in taken:
             taken.add(user)
-            site = Site(start.target, tuple(through), has_activation=False)
+            site = Site(start.target, tuple(through), has_activation=False, is_overtaken=overtaken)
         elif (ending := _ending(block, user)) is None:
             break
         else:
             through += [user.target] if user.op == "call_module" else []
             if ending != IDENTITY:
-                return Site(start.target, tuple(through), has_activation=True)
+                return Site(
+                    start.target, tuple(through), has_activation=True, is_overtaken=overtaken
+                )
         node = user
     return site
 

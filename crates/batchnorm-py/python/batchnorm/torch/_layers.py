@@ -22,6 +22,8 @@ class Layer(nn.Module):
     activation: Activation | None = None
     negative_slope: float = DEFAULT_SLOPE
     backend: str | None = None
+    # Whether fusion must not move the layer past other work.
+    _keeps_order = False
 
     def forward(
         self, input: Tensor, *, residual: Tensor | None = None, mask: Tensor | None = None

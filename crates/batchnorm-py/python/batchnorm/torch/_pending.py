@@ -33,6 +33,8 @@ class Site:
     # The activation and identity modules that the output passes through.
     through: tuple[str, ...]
     has_activation: bool
+    # Whether the block does other work before the output is used.
+    is_overtaken: bool
 
 
 @dataclass
@@ -119,6 +121,8 @@ def defer(layer: nn.Module, input: Tensor) -> "Pending | None":
     """The stand-in for a layer's output, if its block has let it wait."""
     turn = None if is_compiling() else _running.turns.pop(layer, None)
     if turn is None or type(input) is not Tensor or not input.is_cpu:
+        return None
+    if turn.site.is_overtaken and layer._keeps_order:
         return None
     turn.input, turn.records_gradients = input, torch.is_grad_enabled()
     return Pending(turn)

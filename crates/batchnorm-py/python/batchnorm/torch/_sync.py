@@ -77,6 +77,9 @@ class SyncBatchNorm(Layer, _BatchNorm):
     is not a subclass of it.
     """
 
+    # A hook on one rank alone would leave it unfused there, and pair up the wrong exchanges.
+    _keeps_order = True
+
     def __init__(
         self,
         num_features: int,
