@@ -114,7 +114,8 @@ fn what_cannot_run_is_named() {
 fn onednn_computes_each_row_and_names_its_implementation() {
     let folder = tempfile::tempdir().unwrap();
     let folder = folder.path();
-    fs::write(folder.join("suite.tsv"), format!("{SUITE}resnet50\t4,3,6,6\trelu\t1\t4\n")).unwrap();
+    fs::write(folder.join("suite.tsv"), format!("{SUITE}resnet50\t4,16,6,6\trelu\t1\t4\n"))
+        .unwrap();
     bench(folder, "--suite suite.tsv -f f32 -c ours,onednn --check all --json run.json").unwrap();
     let rows = rows(&folder.join("run.json"));
     assert_eq!(rows.len(), 6 + 3 + 6);

@@ -39,6 +39,8 @@ struct Direct<'m> {
     /// As a framework would describe the tensors.
     natural: Tensor,
     threads: usize,
+    /// What the batch normalization does itself.
+    fused: Activation,
     batch_mean: Block,
     batch_variance: Block,
     /// The mask of a fused ReLU, or the input of a SiLU.
@@ -69,11 +71,19 @@ impl<'m> Calls<'m> for Direct<'m> {
             memory,
             natural,
             threads: OneDnn::global().threads(),
+            fused: Activation::Identity,
             batch_mean: per_channel(),
             batch_variance: per_channel(),
             kept: Block::new(0),
             passes: Default::default(),
         };
+        // Only training leaves a mask, and the add of a residual comes before the ReLU.
+        if row.epilogue == Epilogue::Relu && row.pass != Pass::FrozenBackward {
+            direct.fused = Activation::Relu;
+            if !direct.key(direct.batch_norm(row.pass)).fuses_well()? {
+                direct.fused = Activation::Identity;
+            }
+        }
         let first = row.pass.differentiates().unwrap_or(row.pass);
         let primitive = match Primitive::new(&direct.key(direct.batch_norm(first)), None) {
             Err(Error::Unsupported(_)) => return Ok(None),
@@ -110,16 +120,13 @@ impl Direct<'_> {
     }
 
     fn batch_norm(&self, pass: Pass) -> Operation {
-        // Only training leaves a mask, and the add of a residual comes before the ReLU.
-        let fuses = self.layer.row.epilogue == Epilogue::Relu && pass != Pass::FrozenBackward;
         let pass = match pass {
             Pass::Inference => batchnorm::Pass::Inference,
             Pass::Forward => batchnorm::Pass::Forward,
             Pass::Backward => batchnorm::Pass::Backward,
             Pass::FrozenBackward => batchnorm::Pass::FrozenBackward,
         };
-        let fused = if fuses { Activation::Relu } else { Activation::Identity };
-        Operation::BatchNorm { pass, epsilon: (EPSILON as f32).to_bits(), fused }
+        Operation::BatchNorm { pass, epsilon: (EPSILON as f32).to_bits(), fused: self.fused }
     }
 
     /// The operations of a pass, each with its addresses.
@@ -145,18 +152,19 @@ impl Direct<'_> {
         let gated =
             |gate, g| vec![(Operation::Gate(activation), vec![gate, at(Dy), g]), backward(g)];
         match (pass.is_backward(), self.layer.row.epilogue) {
-            (false, Epilogue::None | Epilogue::Relu) => vec![forward(at(Y))],
+            (false, _) if self.fused == activation => vec![forward(at(Y))],
             (false, Epilogue::AddRelu) => {
                 vec![forward(at(Y)), (Operation::Add(activation), vec![at(Y), at(Residual), at(Y)])]
             }
-            (false, Epilogue::Silu) => {
-                let z = if self.layer.row.pass.is_backward() { kept } else { at(Y) };
+            (false, epilogue) => {
+                let keeps = epilogue == Epilogue::Silu && self.layer.row.pass.is_backward();
+                let z = if keeps { kept } else { at(Y) };
                 vec![forward(z), (Operation::Activate(activation), vec![z, at(Y)])]
             }
-            (true, Epilogue::Relu) if pass == Pass::FrozenBackward => gated(at(Y), at(Dx)),
-            (true, Epilogue::None | Epilogue::Relu) => vec![backward(at(Dy))],
+            (true, _) if self.fused == activation => vec![backward(at(Dy))],
             (true, Epilogue::AddRelu) => gated(at(Y), at(DResidual)),
             (true, Epilogue::Silu) => gated(kept, at(Dx)),
+            (true, _) => gated(at(Y), at(Dx)),
         }
     }
 

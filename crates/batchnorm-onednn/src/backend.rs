@@ -7,7 +7,7 @@ use batchnorm_core::{Activation, Arg, Attached, Attachment, Backend, CacheStats,
 use batchnorm_core::{Error, Format, Kernel, Pass, Problem, Reason, Result, Tag};
 use batchnorm_onednn_sys as sys;
 
-use crate::compose::{Composer, Workspace, has_workspace};
+use crate::compose::{Composer, Workspace};
 use crate::descriptor::Descriptor;
 use crate::key::{Operation, Tensor};
 use crate::primitive::Primitives;
@@ -122,17 +122,11 @@ impl Backend for OneDnn {
         check_dtype(problem, threads)?;
 
         let cache = &*self.cache;
-        let compose = |workspace| {
-            Composer { problem, cache, working, threads, program: Program::default() }
-                .compose(workspace)
-        };
-        let plain = compose(Workspace::Absent)?;
-        let attached = match has_workspace(problem).then(|| compose(Workspace::Attached)) {
-            // On some processors no backward kernel reads the forward kernel's kind of mask.
-            None | Some(Err(Error::Unsupported(_))) => None,
-            Some(program) => Some(program?),
-        };
-        let attached = attached.map(|program| {
+        let composer =
+            || Composer { problem, cache, working, threads, program: Program::default() };
+        let plain = composer().compose(Workspace::Absent)?;
+        let attached = composer().has_workspace()?.then(|| composer().compose(Workspace::Attached));
+        let attached = attached.transpose()?.map(|program| {
             // The mask has a bit or a byte for each place of the working layout.
             let (layout, bytes) = (&working.layout, program.attachment_bytes);
             let tag = Tag::of((NAME, working.tensor, layout.dims(), layout.strides(), bytes));

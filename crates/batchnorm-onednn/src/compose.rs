@@ -22,14 +22,6 @@ pub(crate) enum Workspace {
     Absent,
 }
 
-/// Whether `problem` can write or read the workspace of a fused ReLU.
-pub(crate) fn has_workspace(problem: &Problem) -> bool {
-    // The add comes between the normalisation and the ReLU, and its gradient between theirs.
-    let adds = problem.has(Arg::Residual) || problem.has(Arg::DResidual);
-    let fused = problem.activation() == Activation::Relu && !adds;
-    fused && problem.has(Arg::Saved) && !problem.x().is_empty()
-}
-
 pub(crate) struct Composer<'a> {
     pub(crate) problem: &'a Problem,
     pub(crate) cache: &'a Primitives,
@@ -40,6 +32,26 @@ pub(crate) struct Composer<'a> {
 
 /// The passes.
 impl Composer<'_> {
+    /// Whether the call can write or read the workspace of a fused ReLU.
+    pub(crate) fn has_workspace(&self) -> Result<bool> {
+        Ok(self.problem.has(Arg::Saved) && self.fusion()? == Activation::Relu)
+    }
+
+    /// The activation if the batch normalization is to do it, and otherwise none.
+    fn fusion(&self) -> Result<Activation> {
+        let (problem, activation) = (self.problem, self.problem.activation());
+        let possible = match activation {
+            _ if problem.x().is_empty() => false,
+            // The add comes between the two, and its gradient between theirs.
+            _ if problem.has(Arg::Residual) || problem.has(Arg::DResidual) => false,
+            Activation::Relu => true,
+            Activation::LeakyRelu { .. } => problem.pass() == Pass::Inference,
+            _ => false,
+        };
+        let fuses = possible && self.batch_norm_key(problem.pass(), activation).fuses_well()?;
+        Ok(if fuses { activation } else { Activation::Identity })
+    }
+
     pub(crate) fn compose(mut self, workspace: Workspace) -> Result<Program> {
         match self.problem.pass() {
             _ if self.problem.channels() == 0 => {}
@@ -79,13 +91,7 @@ impl Composer<'_> {
             self.normalise(Normalise { statistics: batch, ..measure }, unused, Workspace::Absent)?;
         }
 
-        let fused = match activation {
-            _ if self.problem.has(Arg::Residual) => Activation::Identity,
-            Activation::Relu => activation,
-            Activation::LeakyRelu { .. } if pass == Pass::Inference => activation,
-            _ => Activation::Identity,
-        };
-        let y = self.output(Arg::Y);
+        let (fused, y) = (self.fusion()?, self.output(Arg::Y));
         self.normalise(Normalise { fused, ..plain }, y, workspace)?;
         if self.problem.has(Arg::Residual) {
             let residual = self.input(Arg::Residual)?;
@@ -281,10 +287,7 @@ impl Composer<'_> {
         places: &[Place],
         workspace: Workspace,
     ) -> Result<()> {
-        let epsilon = (self.problem.epsilon() as f32).to_bits();
-        let tensor = self.working.tensor.rebatched(self.threads);
-        let key =
-            PrimitiveKey { tensor, ..self.key(Operation::BatchNorm { pass, epsilon, fused }) };
+        let key = self.batch_norm_key(pass, fused);
         let bytes = cached(self.cache, &key)?.workspace_bytes();
         let workspace = match workspace {
             Workspace::Absent => self.scratch(bytes),
@@ -294,6 +297,12 @@ impl Composer<'_> {
             }
         };
         self.run(key, [places, &[workspace]].concat())
+    }
+
+    fn batch_norm_key(&self, pass: Pass, fused: Activation) -> PrimitiveKey {
+        let epsilon = (self.problem.epsilon() as f32).to_bits();
+        let tensor = self.working.tensor.rebatched(self.threads);
+        PrimitiveKey { tensor, ..self.key(Operation::BatchNorm { pass, epsilon, fused }) }
     }
 
     fn primitive(&mut self, operation: Operation, places: &[Place]) -> Result<()> {

@@ -36,6 +36,17 @@ impl PrimitiveKey {
         };
         Some(Self { operation, ..*self })
     }
+
+    /// Whether this batch normalization, which has an activation fused, runs generated code. oneDNN's
+    /// C++ kernels branch on each value's sign, which takes up to 14 times as long as a second
+    /// primitive does.
+    #[doc(hidden)]
+    pub fn fuses_well(&self) -> Result<bool> {
+        match Descriptor::new(self, None) {
+            Err(Error::Unsupported(_)) => Ok(false),
+            descriptor => Ok(descriptor?.implementation()?.contains("jit")),
+        }
+    }
 }
 
 impl Operation {

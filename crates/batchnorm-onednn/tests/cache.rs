@@ -99,6 +99,14 @@ fn backward_reads_the_workspace_of_a_forward_primitive_that_is_gone() {
 }
 
 #[test]
+fn a_relu_is_fused_only_into_generated_code() {
+    let kernel = |layout| plan(&serial(), &Step::<f32>::new(layout).forward()).kernel();
+    let (last, first) = (kernel(step().layout), kernel(Layout::channels_first(&DIMS).unwrap()));
+    assert!(last.contains("jit") && !last.contains('+'), "{last}");
+    assert!(first.starts_with("ncsp_bnorm:any + "), "{first}");
+}
+
+#[test]
 fn threads_share_plans_and_a_cache_of_one() {
     let layouts = [step().layout, Layout::blocked(&[3, 45, 5], 16).unwrap()];
     let expected = layouts.map(|layout| Step::<f32>::new(layout).train(&serial()));

@@ -41,7 +41,7 @@ fn has_kernels(dtype: DType, pass: Pass) -> bool {
     let operation =
         Operation::BatchNorm { pass, epsilon: 1f32.to_bits(), fused: Activation::Identity };
     let tensor = Tensor { dims: [2, 16, 4], format: Format::ChannelsLast, dtype };
-    Primitive::new(&PrimitiveKey { operation, tensor, threads: 1 }, None).is_ok()
+    Primitive::new(&PrimitiveKey { operation, tensor, threads: on(1).threads() }, None).is_ok()
 }
 
 fn on(threads: usize) -> OneDnn {
