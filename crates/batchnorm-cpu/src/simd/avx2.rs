@@ -24,17 +24,6 @@ impl Avx2 {
         // SAFETY: `self` proves the instruction set.
         unsafe { _mm256_cmpgt_epi32(_mm256_set1_epi32((bytes / 4) as i32), lanes) }
     }
-
-    /// Rounds to bf16, leaving the result in the low half of each lane.
-    #[inline(always)]
-    fn round_to_bf16(self, singles: __m256i) -> __m256i {
-        // SAFETY: `self` proves the instruction set.
-        unsafe {
-            let odd = _mm256_and_si256(_mm256_srli_epi32::<16>(singles), _mm256_set1_epi32(1));
-            let half = _mm256_add_epi32(odd, _mm256_set1_epi32(0x7fff));
-            _mm256_srli_epi32::<16>(_mm256_add_epi32(singles, half))
-        }
-    }
 }
 
 /// Swaps the middle two quarters of a register, to undo or prepare a within-lane shuffle.
@@ -112,9 +101,19 @@ impl Registers for Avx2 {
 
     #[inline(always)]
     fn narrow_bf16(self, [low, high]: [__m256i; 2]) -> __m256i {
-        let (low, high) = (self.round_to_bf16(low), self.round_to_bf16(high));
+        // In each 128-bit lane: the low words of its four values, then their high words.
+        let split = cast([[0u8, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15]; 2]);
         // SAFETY: `self` proves the instruction set.
-        unsafe { _mm256_permute4x64_epi64::<SWAP_MIDDLE>(_mm256_packus_epi32(low, high)) }
+        unsafe {
+            let (low, high) = (_mm256_shuffle_epi8(low, split), _mm256_shuffle_epi8(high, split));
+            let (dropped, kept) =
+                (_mm256_unpacklo_epi64(low, high), _mm256_unpackhi_epi64(low, high));
+            // The carry out of `dropped + 0x7fff + odd`. An average adds one more, and keeps 17 bits.
+            let odd = _mm256_and_si256(kept, _mm256_set1_epi16(1));
+            let halved = _mm256_avg_epu16(dropped, _mm256_or_si256(odd, _mm256_set1_epi16(0x7ffe)));
+            let rounded = _mm256_add_epi16(kept, _mm256_srli_epi16::<15>(halved));
+            _mm256_permute4x64_epi64::<SWAP_MIDDLE>(rounded)
+        }
     }
 }
 

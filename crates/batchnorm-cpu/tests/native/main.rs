@@ -3,6 +3,7 @@
 mod conformance;
 mod executors;
 mod padding;
+mod rounding;
 mod step;
 
 use batchnorm_cpu::{Isa, Native};
