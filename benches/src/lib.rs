@@ -18,6 +18,7 @@ pub mod report;
 pub mod results;
 pub mod rounds;
 pub mod row;
+pub mod statistics;
 pub mod suite;
 pub mod sweep;
 mod targets;

@@ -13,8 +13,9 @@ use batchnorm_bench::results::{Record, Rest, Run};
 use batchnorm_bench::rounds::Contest;
 use batchnorm_bench::row::{Pair, Row};
 use batchnorm_bench::sweep::Sweep;
+use batchnorm_bench::timing::Budget;
 use batchnorm_bench::worker::{self, IsaLimit, Launch};
-use batchnorm_bench::{chart, check::Coverage, extras, report, suite};
+use batchnorm_bench::{chart, check::Coverage, extras, report, statistics, suite};
 use clap::builder::{PossibleValuesParser, TypedValueParser};
 use clap::{ArgGroup, Parser, Subcommand};
 use itertools::Itertools;
@@ -33,6 +34,9 @@ struct Options {
     /// Run the kinds of call that the suite leaves out, each beside a plain one.
     #[arg(long, group = "rows")]
     extras: bool,
+    /// Time synchronised, masked and recalibrating calls beside plain ones, in this process.
+    #[arg(long, group = "rows", conflicts_with_all = ["json", "chart", "contenders", "isa"])]
+    statistics: bool,
     /// Time nothing: report and draw the run that --json saved here.
     #[arg(long, value_name = "FILE", group = "rows")]
     load: Option<PathBuf>,
@@ -113,6 +117,12 @@ fn main() -> Result<()> {
         }
         return Ok(());
     }
+    if options.statistics {
+        let mut rows = suite::standard();
+        rows.retain(|row| options.filter.is_match(&row.to_string()));
+        let budget = Budget::new(Duration::from_millis(options.turn));
+        return statistics::run(rows, budget, options.rounds.get());
+    }
     let run = match &options.load {
         Some(path) => Run::load(path)?,
         None if options.sweep => options.time_pairs(options.problems.pairs())?,
@@ -129,7 +139,7 @@ fn main() -> Result<()> {
 impl Options {
     fn contenders(&self) -> Vec<&'static Contender> {
         let is_chosen = |contender: &&Contender| match contender.name {
-            _ if self.load.is_some() => false,
+            _ if self.load.is_some() || self.statistics => false,
             name if self.contenders.iter().any(|chosen| chosen.name == name) => true,
             contenders::TORCH_COMPILE => self.torch_compile,
             _ => self.contenders.is_empty() && (!self.sweep || contender.role == Role::Ours),

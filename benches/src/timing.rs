@@ -36,6 +36,20 @@ impl Budget {
         }
         Ok(Samples(batches))
     }
+
+    /// The time of `call(0)` to `call(N - 1)` in this process, in microseconds: the median of
+    /// `rounds` turns each, taken alternately.
+    pub fn in_turns<const N: usize>(
+        self,
+        rounds: usize,
+        mut call: impl FnMut(usize) -> Result<()>,
+    ) -> Result<[f64; N]> {
+        let mut times = [const { Vec::new() }; N];
+        for index in (0..N).cycle().take(rounds * N) {
+            times[index].push(self.sample(|| call(index))?.warm_us());
+        }
+        Ok(times.map(median))
+    }
 }
 
 /// Calls that were timed together.
@@ -72,7 +86,7 @@ pub fn median(values: impl IntoIterator<Item = f64>) -> f64 {
 }
 
 /// `None` if there are no values.
-pub(crate) fn geometric_mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
+pub fn geometric_mean(values: impl IntoIterator<Item = f64>) -> Option<f64> {
     Some(values.geometric_mean()).filter(|mean| !mean.is_nan())
 }
 
