@@ -46,8 +46,8 @@ const WORDS_PER_CHANNEL: usize = size_of::<Moments>() / size_of::<f64>();
 ///
 /// Each pass makes one exchange of `32 × C + 8` bytes a rank. Every rank merges in rank order, and
 /// so gets the same bits. Shards may differ in size and be empty. All ranks must make the same calls
-/// in the same order; if one cannot, or the exchange fails, the call is an error on all of them and
-/// writes nothing.
+/// in the same order; if one cannot, the call is an error on all of them. A call that fails, in the
+/// exchange or before it, writes nothing.
 ///
 /// ```
 /// use batchnorm::{BatchNorm, Collective, ExchangeError, Layout, SyncGroup};

@@ -1,0 +1,46 @@
+//! candle's tensors as the library's views, and its results as candle's tensors.
+
+use std::ops::Deref;
+
+use batchnorm::{Element, Layout, View};
+use candle_core::{Error, Result, Storage, Tensor, WithDType, bail};
+
+/// An element type of both libraries.
+pub(crate) trait Float: Element<Param: WithDType> + WithDType {}
+
+impl<T: Element<Param: WithDType> + WithDType> Float for T {}
+
+const CHANNEL_AXIS: usize = 1;
+
+pub(crate) fn wrap<T>(result: batchnorm::Result<T>) -> Result<T> {
+    result.map_err(Error::wrap)
+}
+
+/// A tensor, locked for reading.
+pub(crate) struct Input<Guard> {
+    storage: Guard,
+    offset: usize,
+    layout: Layout,
+}
+
+pub(crate) fn lock(tensor: &Tensor) -> Result<Input<impl Deref<Target = Storage>>> {
+    let (storage, place) = tensor.storage_and_layout();
+    let layout = wrap(Layout::strided(place.dims(), place.stride(), CHANNEL_AXIS))?;
+    Ok(Input { storage, offset: place.start_offset(), layout })
+}
+
+impl<Guard: Deref<Target = Storage>> Input<Guard> {
+    pub(crate) fn view<T: Float>(&self) -> Result<View<'_>> {
+        let Storage::Cpu(storage) = &*self.storage else {
+            bail!("batch-norm tensors must all be on the device of x, which is the CPU")
+        };
+        // An empty slice of a tensor can start past its end.
+        let values = storage.as_slice::<T>()?.get(self.offset..).unwrap_or_default();
+        wrap(View::new(values, &self.layout))
+    }
+}
+
+/// Room for a result. What a custom op returns is row-major.
+pub(crate) fn output<T: Float>(like: &Tensor) -> Result<batchnorm::Tensor<T>> {
+    wrap(batchnorm::Tensor::zeros_like(&wrap(Layout::contiguous(like.dims(), CHANNEL_AXIS))?))
+}
