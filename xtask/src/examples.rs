@@ -3,7 +3,7 @@
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
-use crate::python;
+use crate::{python, pytorch};
 
 /// The feature that turns on the MPI tests, if they can be built and run here.
 pub(crate) fn mpi_feature(sh: &Shell) -> Option<&'static str> {
@@ -17,7 +17,8 @@ pub(crate) fn check(sh: &Shell, cargo_arguments: &[&str]) -> Result<()> {
     cmd!(sh, "cargo build {cargo_arguments...} --examples").run()?;
     let examples = std::env::current_exe()?.with_file_name("examples");
 
-    let (python, fold) = (python::with(sh, &["checkpoints"])?, examples.join("fold_resnet"));
+    let (python, fold) =
+        (python::with(sh, &[pytorch::REQUIREMENTS])?, examples.join("fold_resnet"));
     cmd!(sh, "{python} crates/batchnorm/tests/standalone/pytorch.py {fold}").run()?;
 
     if mpi_feature(sh).is_none() {

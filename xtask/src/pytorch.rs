@@ -9,7 +9,7 @@ use xshell::{Shell, cmd};
 use crate::{paths, python};
 
 const PACKAGE: &str = "crates/batchnorm-py";
-const REQUIREMENTS: &str = "pytorch-tests";
+pub(crate) const REQUIREMENTS: &str = "pytorch-tests";
 const EXTENSION: &str = if cfg!(windows) { "_native.pyd" } else { "_native.abi3.so" };
 
 /// Runs the quick tests. `selection` is what the Rust tests were built with, so that only the
