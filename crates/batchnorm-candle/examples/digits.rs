@@ -13,13 +13,13 @@ use std::time::{Duration, Instant};
 use candle_core::{D, DType, Device, Module, ModuleT, Result, Tensor, Var};
 use candle_nn::{BatchNormConfig, Conv2d, Conv2dConfig, Linear, Optimizer, SGD};
 use candle_nn::{VarBuilder, VarMap};
-use indicatif::{ProgressBar, ProgressIterator};
+use indicatif::ProgressIterator;
 
 const SEED: u64 = 1;
 const EPOCHS: usize = 8;
 const BATCH: usize = 100;
-/// The images after these are kept for testing.
-const TRAINING_IMAGES: usize = 1500;
+/// The images after so many batches are kept for testing.
+const BATCHES: usize = 15;
 const WIDTHS: [usize; 3] = [1, 16, 32];
 const LEARNING_RATE: f64 = 0.05;
 
@@ -67,54 +67,80 @@ impl<Norm: ModuleT> ModuleT for Network<Norm> {
     }
 }
 
-struct Outcome {
-    /// The mean over each epoch.
-    losses: Vec<f32>,
-    /// The median.
-    step: Duration,
-    accuracy: f32,
+/// Images and their labels.
+struct Digits(Tensor, Tensor);
+
+impl Digits {
+    fn part(&self, start: usize, len: usize) -> Result<Self> {
+        Ok(Self(self.0.narrow(0, start, len)?, self.1.narrow(0, start, len)?))
+    }
 }
 
-fn train<Norm: ModuleT>(
-    make_norm: MakeNorm<Norm>,
-    images: &Tensor,
-    labels: &Tensor,
-) -> Result<Outcome> {
-    let (network, variables) = Network::new(make_norm)?;
-    let mut optimizer = SGD::new(variables, LEARNING_RATE)?;
-    let batches = TRAINING_IMAGES / BATCH;
-    let (mut losses, mut times) = (vec![0.0; EPOCHS], Vec::new());
-    let bar = ProgressBar::new((EPOCHS * batches) as u64);
-    for step in (0..EPOCHS * batches).progress_with(bar) {
-        let batch = |all: &Tensor| all.narrow(0, step % batches * BATCH, BATCH);
-        let start = Instant::now();
-        let logits = network.forward_t(&batch(images)?, true)?;
-        let loss = candle_nn::loss::cross_entropy(&logits, &batch(labels)?)?;
-        optimizer.backward_step(&loss)?;
-        times.push(start.elapsed());
-        losses[step / batches] += loss.to_scalar::<f32>()? / batches as f32;
-    }
-    times.sort();
+struct Trainer<Norm> {
+    network: Network<Norm>,
+    optimizer: SGD,
+    losses: Vec<f32>,
+    times: Vec<Duration>,
+}
 
-    let rest = |all: &Tensor| all.narrow(0, TRAINING_IMAGES, all.dim(0)? - TRAINING_IMAGES);
-    let guesses = network.forward_t(&rest(images)?, false)?.argmax(D::Minus1)?;
-    let accuracy = guesses.eq(&rest(labels)?)?.to_dtype(DType::F32)?.mean_all()?.to_scalar()?;
-    Ok(Outcome { losses, step: times[times.len() / 2], accuracy })
+impl<Norm: ModuleT> Trainer<Norm> {
+    fn new(make_norm: MakeNorm<Norm>) -> Result<Self> {
+        let (network, variables) = Network::new(make_norm)?;
+        let optimizer = SGD::new(variables, LEARNING_RATE)?;
+        Ok(Self { network, optimizer, losses: Vec::new(), times: Vec::new() })
+    }
+
+    fn step(&mut self, Digits(images, labels): &Digits) -> Result<()> {
+        let start = Instant::now();
+        let loss = candle_nn::loss::cross_entropy(&self.network.forward_t(images, true)?, labels)?;
+        self.optimizer.backward_step(&loss)?;
+        self.times.push(start.elapsed());
+        self.losses.push(loss.to_scalar()?);
+        Ok(())
+    }
+
+    fn mean_loss(&self, epoch: usize) -> f32 {
+        self.losses[epoch * BATCHES..][..BATCHES].iter().sum::<f32>() / BATCHES as f32
+    }
+
+    fn median_step(&mut self) -> Duration {
+        self.times.sort();
+        self.times[self.times.len() / 2]
+    }
+
+    fn accuracy(&self, Digits(images, labels): &Digits) -> Result<f32> {
+        let guesses = self.network.forward_t(images, false)?.argmax(D::Minus1)?;
+        guesses.eq(labels)?.to_dtype(DType::F32)?.mean_all()?.to_scalar()
+    }
 }
 
 fn main() -> Result<()> {
     let digits = smartcore::dataset::digits::load_dataset();
     let images = (Tensor::from_vec(digits.data, ((), 1, 8, 8), &Device::Cpu)? / 16.0)?;
     let labels = Tensor::new(digits.target, &Device::Cpu)?.to_dtype(DType::U32)?;
+    let all = Digits(images, labels);
+    let test = all.part(BATCHES * BATCH, digits.num_samples - BATCHES * BATCH)?;
 
-    let stock = train(candle_nn::batch_norm, &images, &labels)?;
-    let ours = train(batchnorm_candle::batch_norm, &images, &labels)?;
+    let mut stock = Trainer::new(candle_nn::batch_norm)?;
+    let mut ours = Trainer::new(batchnorm_candle::batch_norm)?;
+    // They take turns, so that both meet the allocator in the same state.
+    for step in (0..EPOCHS * BATCHES).progress() {
+        let batch = all.part(step % BATCHES * BATCH, BATCH)?;
+        stock.step(&batch)?;
+        ours.step(&batch)?;
+    }
 
     println!("{:16}{:>12}{:>18}", "", "candle_nn", "batchnorm_candle");
-    for (epoch, (stock, ours)) in (1..).zip(stock.losses.iter().zip(&ours.losses)) {
-        println!("loss, epoch {epoch:<4}{stock:>12.5}{ours:>18.5}");
+    for epoch in 0..EPOCHS {
+        let (stock, ours) = (stock.mean_loss(epoch), ours.mean_loss(epoch));
+        println!("loss, epoch {:<4}{stock:>12.5}{ours:>18.5}", epoch + 1);
     }
-    println!("{:16}{:>12.3}{:>18.3}", "test accuracy", stock.accuracy, ours.accuracy);
-    println!("{:16}{:>12.1?}{:>18.1?}", "step", stock.step, ours.step);
+    println!(
+        "{:16}{:>12.3}{:>18.3}",
+        "test accuracy",
+        stock.accuracy(&test)?,
+        ours.accuracy(&test)?
+    );
+    println!("{:16}{:>12.1?}{:>18.1?}", "step", stock.median_step(), ours.median_step());
     Ok(())
 }
