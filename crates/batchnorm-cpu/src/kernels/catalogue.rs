@@ -157,8 +157,10 @@ macro_rules! kernels {
 struct Instance<Step, const PLANAR: bool, const TRAITS: u8, T>(PhantomData<(Step, T)>);
 
 kernels! {
-    Moments by reduce: PLAIN;
-    Apply by map: PLAIN, PADDED, RELU, RELU | RESIDUAL, RELU | GATE_BITS, RELU | GATE_BITS | RESIDUAL;
-    GradSums by reduce: PLAIN, PADDED, RELU | GATE_BITS;
-    GradApply by map: PLAIN, PADDED, RELU | GATE_BITS, RELU | GATE_BITS | RESIDUAL;
+    Moments by reduce: PLAIN, PADDED;
+    Apply by map: PLAIN, PADDED, RELU, RELU | RESIDUAL, RELU | GATE_BITS, RELU | GATE_BITS | RESIDUAL,
+        RELU | GATE_BITS | PADDED;
+    GradSums by reduce: PLAIN, PADDED, RELU | GATE_BITS, RELU | GATE_BITS | PADDED;
+    GradApply by map: PLAIN, PADDED, RELU | GATE_BITS, RELU | GATE_BITS | RESIDUAL,
+        RELU | GATE_BITS | PADDED;
 }
