@@ -2,10 +2,11 @@
 
 use std::cell::Cell;
 use std::fmt::Debug;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::ptr::{null_mut, without_provenance_mut};
-use std::sync::Arc;
 use std::sync::atomic::AtomicPtr;
 use std::sync::atomic::Ordering::{AcqRel, Acquire, Relaxed, Release};
+use std::sync::{Arc, Mutex, PoisonError};
 use std::time::Instant;
 
 use crate::placement::Core;
@@ -40,7 +41,8 @@ pub trait Executor: Debug + Send + Sync {
     /// Calls `work` with each worker's index in `0..workers`, at once or one after another.
     ///
     /// A worker that finishes its share takes over the others', and none waits for another. So once
-    /// one call has returned, those that have not started can be left out.
+    /// one call has returned, those that have not started can be left out. A panic in `work`
+    /// must reach the caller.
     fn run(&self, workers: usize, work: &(dyn Fn(usize) + Sync));
 }
 
@@ -62,7 +64,8 @@ impl Executor for Serial {
 ///
 /// Waking a sleeping pool thread takes longer than a small call. So the caller starts at once and
 /// never waits for a helper that has not arrived, and a helper stays for some tens of microseconds
-/// after its work, in case the same caller has more.
+/// after its work, in case the same caller has more. On Linux, a helper that wakes on its caller's
+/// core moves off it, by narrowing its own affinity for a moment.
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Rayon;
 
@@ -90,10 +93,17 @@ impl Executor for Rayon {
     }
 
     fn run(&self, workers: usize, work: Work) {
+        // A panic that left a helper would abort the process, or leave its mailbox busy for good.
+        let panics = Mutex::new(Vec::new());
+        let caught: Work = &|worker| {
+            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| work(worker))) {
+                panics.lock().unwrap_or_else(PoisonError::into_inner).push(panic);
+            }
+        };
         let mut offers = Offers(HELPERS.try_with(Cell::take).unwrap_or_default());
         let helpers = workers.saturating_sub(1);
         offers.0.resize_with(offers.0.len().max(helpers), Arc::default);
-        let offer = (&raw const work).cast_mut().cast();
+        let offer = (&raw const caught).cast_mut().cast();
         for (mailbox, worker) in offers.0[..helpers].iter().zip(1..) {
             if mailbox.0.swap(offer, AcqRel) == ABSENT {
                 let mailbox = Arc::clone(mailbox);
@@ -105,6 +115,10 @@ impl Executor for Rayon {
             }
         }
         work(0);
+        drop(offers);
+        if let Some(panic) = panics.into_inner().unwrap_or_else(PoisonError::into_inner).pop() {
+            resume_unwind(panic);
+        }
     }
 }
 
@@ -113,17 +127,18 @@ impl Mailbox {
         let mut idle_since = Instant::now();
         loop {
             let state = self.0.load(Relaxed);
-            let replace = |next| self.0.compare_exchange(state, next, Acquire, Relaxed).is_ok();
+            let replace = |next| self.0.compare_exchange(state, next, Acquire, Relaxed);
             if state != IDLE {
-                if replace(BUSY) {
+                // The offer that was loaded may have given way to another at the same address.
+                if let Ok(offer) = replace(BUSY) {
                     // SAFETY: `Offers` keeps the caller, who borrows the work, from returning while
                     // the state is busy.
-                    let work = unsafe { *state };
+                    let work = unsafe { *offer };
                     work(worker);
                     self.0.store(IDLE, Release);
                     idle_since = Instant::now();
                 }
-            } else if idle_since.elapsed() > LINGER && replace(ABSENT) {
+            } else if idle_since.elapsed() > LINGER && replace(ABSENT).is_ok() {
                 return;
             } else {
                 wait_a_little(idle_since);

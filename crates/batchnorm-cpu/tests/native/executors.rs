@@ -1,7 +1,9 @@
 //! No executor or thread count changes a bit.
 
+use std::sync::Barrier;
+
 use batchnorm_core::{Activation, Element, Format, Layout, bf16};
-use batchnorm_cpu::{Executor, Native, Serial};
+use batchnorm_cpu::{Executor, Native, Rayon, Serial};
 
 use crate::each_isa;
 use crate::step::{Inputs, Padding};
@@ -87,4 +89,20 @@ fn callers_inside_a_rayon_pool_neither_block_nor_mix() {
     let pool = rayon::ThreadPoolBuilder::new().num_threads(4).build().unwrap();
     let same = |_| inputs.train(&Native::new(), Padding::None).unwrap().bits() == alone.bits();
     assert!(pool.install(|| (0..64).into_par_iter().all(same)));
+}
+
+#[test]
+fn a_rayon_helper_hands_its_panic_to_the_caller_and_helps_again() {
+    let pool = rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap();
+    let both = Barrier::new(2);
+    let fails_in_the_helper = |worker| {
+        both.wait();
+        assert_eq!(worker, 0, "in the helper");
+    };
+    pool.install(|| {
+        for _ in 0..2 {
+            let panic = std::panic::catch_unwind(|| Rayon.run(2, &fails_in_the_helper));
+            assert!(panic.unwrap_err().downcast::<String>().unwrap().contains("in the helper"));
+        }
+    });
 }
