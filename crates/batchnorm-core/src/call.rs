@@ -1,9 +1,9 @@
 //! A validated call, as a kernel sees it.
 
-use crate::{Arg, Device, Estimator, Moments, Momentum, Param, Problem, Stream, Validity};
+use crate::{Access, Arg, Device, Estimator, Moments, Momentum, Param, Problem, Stream, Validity};
 
 /// A [`Problem`] with its addresses. Each is on the problem's device, is aligned for its type, and
-/// is valid for all that the argument's [`Access`](crate::Access) and size imply.
+/// is valid for all that the argument's [`Access`] and size imply.
 #[derive(Debug)]
 pub struct Call<'a> {
     pub(crate) problem: &'a Problem,
@@ -65,17 +65,25 @@ impl Call<'_> {
         })
     }
 
+    /// The moments that a host call reads, if it has them.
+    pub(crate) fn given_moments(&self) -> Option<&[Moments]> {
+        let first = self.address::<Moments>(Arg::Moments);
+        let is_given = self.problem.access(Arg::Moments) == Some(Access::Read)
+            && self.problem.device() == Device::Host
+            && !first.is_null();
+        // SAFETY: the call borrows an aligned host record per channel, and only reads them.
+        is_given.then(|| unsafe { std::slice::from_raw_parts(first, self.problem.channels()) })
+    }
+
     /// Adds one to a host call's batch counter, unless the batch was empty.
     pub(crate) fn count_batch(&self) {
         let counter = self.address::<u64>(Arg::Batches);
         if counter.is_null() || self.problem.device() != Device::Host {
             return;
         }
-        let moments = self.address::<Moments>(Arg::Moments);
-        let has_values = match moments.is_null() {
-            true => !self.problem.x().is_empty() && self.validity().is_none_or(|it| it.count() > 0),
-            // SAFETY: the call has a host record per channel.
-            false => (0..self.problem.channels()).any(|c| unsafe { (*moments.add(c)).count } > 0.0),
+        let has_values = match self.given_moments() {
+            Some(moments) => moments.iter().any(|moments| moments.count > 0.0),
+            None => !self.problem.x().is_empty() && self.validity().is_none_or(|it| it.count() > 0),
         };
         // SAFETY: the call borrows this host `u64` exclusively.
         unsafe { *counter = (*counter).saturating_add(has_values.into()) };

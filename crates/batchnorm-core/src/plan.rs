@@ -138,7 +138,7 @@ impl Plan {
         let tag = filled.map_or(Tag::NONE, |attachment| attachment.tag);
         match &mut op.receiver {
             Some(Receiver::Saved(saved)) => {
-                (saved.tag, saved.origin) = (tag, Some(Origin::of(problem)));
+                (saved.tag, saved.origin) = (tag, Some(Origin::of(&call)));
             }
             Some(Receiver::Tag(receiver)) => **receiver = tag,
             None => {}

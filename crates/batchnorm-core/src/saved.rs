@@ -1,6 +1,6 @@
 //! What a training forward pass leaves for backward.
 
-use crate::{Activation, Arg, Buffer, BufferMut, DType, Invalid, Layout, Moments, Param};
+use crate::{Activation, Arg, Buffer, BufferMut, Call, DType, Invalid, Layout, Moments, Param};
 use crate::{Problem, Result, Tag, try_resize};
 
 /// The per-channel arrays of saved statistics, in the order in which they are stored.
@@ -90,7 +90,8 @@ impl Origin {
     const INPUTS: [(Arg, &str); 3] =
         [(Arg::Scale, "scale"), (Arg::Shift, "shift"), (Arg::Residual, "residual")];
 
-    pub(crate) fn of(forward: &Problem) -> Self {
+    pub(crate) fn of(call: &Call) -> Self {
+        let forward = call.problem();
         Self {
             layout: *forward.x(),
             dtype: forward.dtype(),
@@ -98,7 +99,7 @@ impl Origin {
             activation: forward.activation(),
             inputs: Self::INPUTS.map(|(arg, _)| forward.has(arg)),
             masked: forward.padding().is_some(),
-            moments: None,
+            moments: call.given_moments().map(<[_]>::to_vec),
         }
     }
 

@@ -51,7 +51,7 @@ pub struct Split<'a, R> {
 }
 
 impl<'a, R: Record> Split<'a, R> {
-    /// Takes `whole` apart. The steps check their own arguments, like any op.
+    /// Takes `whole` apart. Its steps are validated when they are run, like any op.
     pub fn new(mut whole: Op<'a>) -> Result<Self> {
         if whole.pass != R::PASS {
             return Err(Invalid::Pass { expected: R::PASS, actual: whole.pass }.into());
@@ -59,14 +59,13 @@ impl<'a, R: Record> Split<'a, R> {
         if whole.x.device() != Device::Host {
             return Err(Reason::Device(whole.x.device()).from_backend("a split pass"));
         }
+        // Some arguments go to neither step, and so would escape their checks.
+        whole.check_given()?;
         if R::PASS == Pass::Backward {
             let why = "backward is synchronised only if forward was, and saved into a `Saved`";
             let moments = whole.origin.and_then(|origin| origin.moments.as_ref());
             let moments = moments.ok_or(Invalid::Missing { arg: Arg::Moments, why })?;
             whole.bind(Arg::Moments, moments.into(), Access::Read);
-            for arg in [Arg::DScale, Arg::DShift] {
-                whole.buffers[arg as usize].map_or(Ok(()), |it| whole.check_buffer(arg, &it))?;
-            }
         } else if whole.buffers[Arg::Saved as usize].is_some() {
             let why = "merged moments are kept in a `Saved`, and not in lent memory";
             return Err(Invalid::Missing { arg: Arg::Saved, why }.into());
@@ -94,7 +93,8 @@ impl<'a, R: Record> Split<'a, R> {
         &self.own
     }
 
-    /// The step that writes the tensors and the running statistics, from `merged` records.
+    /// The step that writes the tensors and the running statistics, from `merged` records. Forward
+    /// saves those.
     pub fn second<'s>(&'s mut self, merged: &'s [R]) -> Op<'s> {
         let is_left = |arg| match arg {
             Arg::Saved => true,
@@ -109,18 +109,12 @@ impl<'a, R: Record> Split<'a, R> {
         op
     }
 
-    /// Ends the pass. Forward saves `merged`. Backward gives `dscale` and `dshift` from its own
-    /// values alone.
-    pub fn finish(self, merged: Vec<R>) {
-        let Self { whole, own } = self;
+    /// Ends the pass. Backward gives `dscale` and `dshift`, from its own values alone.
+    pub fn finish(self) {
         if R::PASS == Pass::Backward {
-            let sums = bytemuck::cast_slice::<R, GradSums>(&own).iter();
-            whole.store_gradient(Arg::DScale, sums.clone().map(|sums| sums.dscale));
-            whole.store_gradient(Arg::DShift, sums.map(|sums| sums.dshift));
-        } else if let Some(Receiver::Saved(saved)) = whole.receiver
-            && let Some(origin) = &mut saved.origin
-        {
-            origin.moments = Some(bytemuck::cast_vec(merged));
+            let sums = bytemuck::cast_slice::<R, GradSums>(&self.own).iter();
+            self.whole.store_gradient(Arg::DScale, sums.clone().map(|sums| sums.dscale));
+            self.whole.store_gradient(Arg::DShift, sums.map(|sums| sums.dshift));
         }
     }
 }

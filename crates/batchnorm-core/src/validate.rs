@@ -10,23 +10,11 @@ use crate::{
 impl Op<'_> {
     /// Checks every argument, and returns what a plan for this call depends on.
     pub fn problem(&self) -> Result<Problem> {
-        if let Some(arg) = self.repeated {
-            return Err(Invalid::Repeated { arg }.into());
-        }
-        self.check_options()?;
-        let mut accesses = self.accesses;
-        for &arg in Arg::ALL {
-            let Some(access) = accesses[arg as usize] else { continue };
-            if !takes(self.pass, arg, access) {
-                return Err(Invalid::Unexpected { arg, pass: self.pass }.into());
-            }
-            if let Some(buffer) = &self.buffers[arg as usize] {
-                self.check_buffer(arg, buffer)?;
-            }
-        }
+        self.check_given()?;
         self.check_presence()?;
         self.check_values()?;
 
+        let mut accesses = self.accesses;
         accesses[Arg::Attachment as usize] = None;
         if self.pass.is_backward() {
             if !self.activation.gates_from_output() {
@@ -54,6 +42,25 @@ impl Op<'_> {
         Ok(problem)
     }
 
+    /// Checks each option and argument that the op has, on its own.
+    #[inline(always)]
+    pub(crate) fn check_given(&self) -> Result<(), Invalid> {
+        if let Some(arg) = self.repeated {
+            return Err(Invalid::Repeated { arg });
+        }
+        self.check_options()?;
+        for &arg in Arg::ALL {
+            let Some(access) = self.accesses[arg as usize] else { continue };
+            if !takes(self.pass, arg, access) {
+                return Err(Invalid::Unexpected { arg, pass: self.pass });
+            }
+            if let Some(buffer) = &self.buffers[arg as usize] {
+                self.check_buffer(arg, buffer)?;
+            }
+        }
+        Ok(())
+    }
+
     fn check_options(&self) -> Result<(), Invalid> {
         let require = |holds: bool, name, expected, actual| match holds {
             true => Ok(()),
@@ -75,7 +82,7 @@ impl Op<'_> {
     }
 
     #[inline]
-    pub(crate) fn check_buffer(&self, arg: Arg, buffer: &Buffer) -> Result<(), Invalid> {
+    fn check_buffer(&self, arg: Arg, buffer: &Buffer) -> Result<(), Invalid> {
         let channels = self.x.layout().channels();
         let param = Scalar::from(self.dtype().param());
         let records = |bytes| (DType::F64.into(), Some(channels * (bytes / size_of::<f64>())));

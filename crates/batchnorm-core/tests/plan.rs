@@ -5,10 +5,10 @@ use std::sync::{Arc, Mutex};
 use batchnorm_core::{
     Arg, Attached, Attachment, Backend, Call, Error, Invalid, Kernel, Layout, Op,
 };
+use batchnorm_core::{GradSums, Moments, Split, Tag, View, ViewMut};
 use batchnorm_core::{
     Plan, Problem, Reason, Result, Running, SCRATCH_ALIGN, Saved, SavedMut, SavedRef,
 };
-use batchnorm_core::{Tag, View, ViewMut};
 
 const SCRATCH_BYTES: usize = 100;
 const ATTACHMENT_BYTES: usize = 10;
@@ -162,5 +162,36 @@ fn a_failed_kernel_saves_nothing_and_counts_no_batch() -> Result<()> {
     let x = View::new(&y, &layout)?;
     let stale = Op::backward(x, x, &saved).problem();
     assert!(matches!(stale, Err(Error::Invalid(Invalid::Missing { arg: Arg::Saved, .. }))));
+    Ok(())
+}
+
+#[test]
+fn a_split_forward_saves_the_moments_that_it_normalised_by() -> Result<()> {
+    let (layout, mut y, mut saved) = (Layout::channels_first(&[4, 1])?, [0.; 4], Saved::new());
+    let merged = [Moments { count: 8.0, mean: 1.0, remainder: 0.0, variance: 2.0 }];
+    let mut split = Split::<Moments>::new(forward(&layout, &mut y).save(&mut saved))?;
+    Probe::new("a", Ok(Attached::Yes)).try_op(split.second(&merged))?;
+    drop(split);
+    assert_eq!(saved.moments(), Some(&merged[..]));
+
+    // No step has filled the arrays that a whole backward pass would read.
+    let x = View::new(&y, &layout)?;
+    let whole = Op::backward(x, x, &saved).problem();
+    assert!(matches!(whole, Err(Error::Invalid(Invalid::Missing { arg: Arg::Saved, .. }))));
+    assert!(Split::<GradSums>::new(Op::backward(x, x, &saved)).is_ok());
+    Ok(())
+}
+
+#[test]
+fn a_split_refuses_an_argument_that_both_steps_would_drop() -> Result<()> {
+    let (layout, mut y, mut saved) = (Layout::channels_first(&[4, 1])?, [0.; 4], Saved::new());
+    let mut split = Split::<Moments>::new(forward(&layout, &mut y).save(&mut saved))?;
+    Probe::new("a", Ok(Attached::Yes)).try_op(split.second(&[Moments::default()]))?;
+    split.finish();
+
+    // The second step would take the other one's blank attachment for forward's.
+    let (x, mut other) = (View::new(&y, &layout)?, Saved::new());
+    let split = Split::<GradSums>::new(Op::backward(x, x, &saved).save(&mut other));
+    assert!(matches!(split, Err(Error::Invalid(Invalid::Unexpected { arg: Arg::Saved, .. }))));
     Ok(())
 }

@@ -60,9 +60,8 @@ impl Population {
         context.run(split.first())?;
         let batch = split.own().to_vec();
         context.run(split.second(&batch))?;
-        self.add(&batch)?;
-        split.finish(batch);
-        Ok(())
+        split.finish();
+        self.add(&batch)
     }
 
     /// The mean and variance of all the values. It fails if there are too few for the estimator, or

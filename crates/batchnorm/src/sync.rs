@@ -137,7 +137,7 @@ impl<C: Collective> SyncGroup<C> {
         let mut split = self.or_abandon(measure())?;
         let merged = self.merge(subject, split.own())?;
         context.run(split.second(&merged))?;
-        split.finish(merged);
+        split.finish();
         Ok(())
     }
 
