@@ -19,6 +19,8 @@ pub(crate) fn fill(bits: &mut [u8], validity: Validity) {
             bits[words.len()] =
                 pack(std::array::from_fn(|index| rest.get(index).map_or(0, |&flag| flag)));
         }
+        // No buffer bounds the number of lines that are empty.
+        Validity::Lengths { line: 0, .. } => {}
         Validity::Lengths { lengths, lines, line } => {
             let lengths =
                 lengths.iter().flat_map(|&length| std::iter::repeat_n(length as usize, lines));

@@ -165,6 +165,15 @@ fn moments_of_a_padded_sequence() {
 }
 
 #[test]
+fn any_number_of_empty_sequences_is_an_empty_batch() {
+    let layout = Layout::channels_first(&[1, 1, isize::MAX as usize / 8, 0]).unwrap();
+    let (x, mut moments) = ([0f32; 0], [Moments { count: 1.0, ..Moments::default() }]);
+    let op = Op::moments(View::new(&x, &layout).unwrap(), &mut moments).lengths(&[0u64]);
+    run(&Native::new(), op).unwrap();
+    assert_eq!(moments, [Moments::default()]);
+}
+
+#[test]
 fn bad_padding_is_named() {
     let error = |dims: &[usize], padding| {
         let layout = Layout::channels_first(dims).unwrap();
