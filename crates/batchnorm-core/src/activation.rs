@@ -29,12 +29,15 @@ pub enum Activation {
 impl Activation {
     /// Whether backward reads the derivative off `y`. Otherwise it is 1, or backward recomputes `z`.
     pub fn gates_from_output(self) -> bool {
-        matches!(self, Self::Relu | Self::Relu6 | Self::LeakyRelu { .. })
+        match self {
+            Self::Relu | Self::Relu6 | Self::LeakyRelu { .. } => true,
+            Self::Identity | Self::Silu => false,
+        }
     }
 
     /// Whether backward recomputes `z`, and so needs the forward call's shift and residual.
     pub fn recomputes_input(self) -> bool {
-        self == Self::Silu
+        self != Self::Identity && !self.gates_from_output()
     }
 }
 

@@ -67,11 +67,6 @@ impl<'a> ViewMut<'a> {
         View::new(data.into().0, layout).map(Self)
     }
 
-    /// The same tensor, to read.
-    pub fn as_view(&self) -> View<'_> {
-        self.0
-    }
-
     /// The same tensor for a shorter time.
     pub fn reborrow(&mut self) -> ViewMut<'_> {
         ViewMut(self.0)

@@ -15,7 +15,7 @@ pub(crate) const ISA_VARIABLE: &str = "BATCHNORM_ISA";
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 #[non_exhaustive]
 pub enum Isa {
-    /// x86-64 with AVX-512 F, BW, DQ and VL.
+    /// x86-64 with AVX-512 F, BW, DQ and VL, and BMI2.
     Avx512,
     /// x86-64 with AVX2, FMA and F16C.
     Avx2,
@@ -64,6 +64,12 @@ impl FromStr for Isa {
 /// An instruction set that this machine is known to have.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Detected(Isa);
+
+impl Detected {
+    pub(crate) fn isa(self) -> Isa {
+        self.0
+    }
+}
 
 /// Defines a module per instruction set, whose functions have its features enabled, and the methods
 /// of [`Detected`] that choose among them. Separate modules compile in parallel.
@@ -161,10 +167,4 @@ targets! {
         if is_aarch64_feature_detected ["neon"];
     #[cfg(all())]
     Portable in portable: simd::portable::Portable = simd::portable::Portable, if always [];
-}
-
-impl Detected {
-    pub(crate) fn isa(self) -> Isa {
-        self.0
-    }
 }

@@ -18,7 +18,6 @@ pub(crate) struct Schedule {
     /// A reducing step's parts are the tiling's chunks.
     reducing: Grid,
     writing: Grid,
-
     /// Whether outputs go past the caches, which they would only flush.
     pub(crate) stream: bool,
     /// Whether writing a group prefetches the next, so that memory reads and writes at once.
@@ -87,11 +86,14 @@ impl Schedule {
         };
         let group = group.min(channels.next_multiple_of(tiling.quantum));
         let uncached = traffic > caches.shared_by(load.workers);
-        let prefetch_next_group = load.sweeps_twice && uncached && sharing == Sharing::WholeGroups
+        // Prefetching a larger group would push out the one that is being written.
+        let is_small = load.bytes_of(group) <= caches.private;
+        let prefetch_next_group = load.sweeps_twice
+            && uncached
+            && sharing == Sharing::WholeGroups
             && group < channels
             && problem.is_uniform()
-            // A larger one would push out the group that is being written.
- && load.bytes_of(group) <= caches.private;
+            && is_small;
         let order = if load.sweeps_twice && !prefetch_next_group {
             Order::Descending
         } else {
@@ -103,7 +105,6 @@ impl Schedule {
             sharing,
             reducing: load.reducing(group, team),
             writing: load.writing(group, team, order),
-
             stream: uncached && !problem.in_place(),
             prefetch_next_group,
         }

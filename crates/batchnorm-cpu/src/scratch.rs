@@ -11,7 +11,7 @@ use crate::tuning::CACHE_LINE;
 use crate::validity;
 
 /// Hands out consecutive arrays, each on cache lines of its own.
-pub(crate) struct Arena {
+struct Arena {
     base: *mut u8,
     used: usize,
 }
@@ -19,7 +19,7 @@ pub(crate) struct Arena {
 impl Arena {
     /// An array of `len` values. It is valid if the arena is as large as all that is taken.
     #[inline(always)]
-    pub(crate) fn take<T>(&mut self, len: usize) -> *mut T {
+    fn take<T>(&mut self, len: usize) -> *mut T {
         let array = self.base.wrapping_add(self.used).cast();
         // An odd number of lines keeps equal arrays from meeting in the same cache sets.
         let lines = len.saturating_mul(size_of::<T>()).div_ceil(CACHE_LINE) | 1;
@@ -48,8 +48,10 @@ pub(crate) struct Workspace {
 #[derive(Clone, Copy)]
 pub(crate) struct GroupSpace {
     pub(crate) coefficients: Coefficients<*mut f64>,
+    /// The remainder, the variance and the inverse deviation.
     pub(crate) statistics: [*mut f64; 3],
     pub(crate) sums: [*mut f64; 2],
+    /// Which channels need f64, and which must be swept again.
     pub(crate) flags: [*mut u8; 2],
     /// `chunks × channels` of each sum.
     pub(crate) partials: [*mut f64; 2],

@@ -53,7 +53,7 @@ impl Visit<'_> {
                 };
                 continue;
             }
-            let mut operand = self.in_place(tensor, row_offsets[tensor]);
+            let mut operand = self.direct_operand(tensor, row_offsets[tensor]);
             operand.ahead = self.prefetch_distance(&operand, &tile);
             store.stream = access == Access::Write && self.streams(tensor, &operand, &tile);
             tile.operands[tensor] = operand;
@@ -108,7 +108,7 @@ impl Visit<'_> {
     }
 
     /// The operand of a tensor that the kernel addresses itself.
-    fn in_place(&self, tensor: Arg, row_offset: usize) -> Operand {
+    fn direct_operand(&self, tensor: Arg, row_offset: usize) -> Operand {
         let Recipe { tiling, dtype, .. } = self.recipe();
         let channel_axis = tiling.geometry.channel_axis(tensor);
         let offset =

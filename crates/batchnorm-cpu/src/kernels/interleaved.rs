@@ -79,7 +79,9 @@ impl<'a, S: Copy> Columns<'a, S> {
         unsafe {
             let valid = mode.validity.map(
                 #[inline(always)]
-                |bits| Mask::picked(bits.from(tile.position_of(row)), self.entries(tile.picks)),
+                |bits| {
+                    Mask::picked(bits.starting_at(tile.position_of(row)), self.entries(tile.picks))
+                },
             );
             Site::new(simd, mode, run, first..first + count, valid)
         }

@@ -109,11 +109,13 @@ impl ValidityBits {
     /// The most positions that one read covers.
     pub(crate) const REACH: usize = u32::BITS as usize;
 
+    /// The bits from `position` on, the first lowest.
+    ///
     /// # Safety
     ///
     /// The position must exist.
     #[inline(always)]
-    unsafe fn from(self, position: usize) -> u32 {
+    unsafe fn starting_at(self, position: usize) -> u32 {
         // SAFETY: the caller's.
         let word = unsafe { self.0.add(position / 8).cast::<[u8; 8]>().read() };
         (u64::from_le_bytes(word) >> (position % 8)) as u32

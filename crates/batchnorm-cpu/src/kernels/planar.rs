@@ -45,7 +45,7 @@ impl<S: Math<F>, F: Float, T: Element<Param = F>> Plane<'_, S, T> {
         unsafe {
             let valid = self.mode.validity.map(
                 #[inline(always)]
-                |bits| Mask::from_bits(self.simd, bits.from(self.position + column)),
+                |bits| Mask::from_bits(self.simd, bits.starting_at(self.position + column)),
             );
             Site::new(self.simd, self.mode, &self.run, column..column + count, valid)
         }
