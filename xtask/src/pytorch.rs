@@ -1,6 +1,7 @@
 //! The Python package: its tests, and `cargo xtask bench-torch`.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
+use std::env::{join_paths, split_paths};
 use std::path::PathBuf;
 
 use anyhow::Result;
@@ -34,7 +35,12 @@ pub(crate) fn test_fully(sh: &Shell) -> Result<()> {
 fn pytest(sh: &Shell, marks: &str) -> Result<()> {
     let (python, folder) = (python::with(sh, &[REQUIREMENTS])?, assemble(sh, "debug")?);
     let pytest = cmd!(sh, "{python} -m pytest --quiet -m {marks} {PACKAGE}");
-    Ok(pytest.env("PYTHONPATH", folder).run()?)
+    // A process has one C++ library. PyTorch would load the system's, which can be too old for the
+    // oneDNN that this build of the extension links.
+    let onednn = sh.var_os("DNNL_ROOT").map(|root| PathBuf::from(root).join("lib"));
+    let others = sh.var_os("LD_LIBRARY_PATH");
+    let libraries = join_paths(onednn.into_iter().chain(others.iter().flat_map(split_paths)))?;
+    Ok(pytest.env("PYTHONPATH", folder).env("LD_LIBRARY_PATH", libraries).run()?)
 }
 
 /// Puts the Python source and a profile's extension together. Returns the folder to import from.
@@ -72,8 +78,6 @@ impl Bench {
         // The files that the options name are relative to where the user is.
         let _user = sh.push_dir(std::env::current_dir()?);
         let options = &self.options;
-        let bench = cmd!(sh, "{python} {script} {options...}").env("PYTHONPATH", folder);
-        // Two spinning OpenMP threads that land on one core stall each other for milliseconds.
-        Ok(bench.env("OMP_PROC_BIND", "true").quiet().run()?)
+        Ok(cmd!(sh, "{python} {script} {options...}").env("PYTHONPATH", folder).quiet().run()?)
     }
 }
