@@ -1,0 +1,217 @@
+//! A planned problem: where its temporaries go, and which calls run it.
+
+use std::ptr::null_mut;
+
+use batchnorm_core::{Access, Arg, Attached, Attachment, Call, Error, Kernel, Pass, Problem};
+use batchnorm_core::{Result, SCRATCH_ALIGN, SavedArray, Tag};
+use batchnorm_cuda::{Gpu, Measured, Recorder};
+use cudarc::driver::{DriverError, result};
+
+use crate::NAME;
+use crate::calls::{Address, Calls, Gradients, Route, Spaces, Statistics};
+use crate::descriptors::Descriptors;
+use crate::form::{Epilogue, Form};
+use crate::library::{Failure, Handle};
+
+/// The alignment that the extended calls' kernels load with.
+const ALIGN: usize = 16;
+
+/// Offsets into scratch, after the recorder's part.
+#[derive(Clone, Copy, Debug)]
+struct Scratch {
+    /// Four per-channel arrays, in a row.
+    arrays: [usize; 4],
+    work: usize,
+    /// Forward's reserve, if the call has no attachment; or the plain backward's gated `dy`.
+    spare: usize,
+    end: usize,
+}
+
+#[derive(Debug)]
+pub(crate) struct CudnnKernel {
+    gpu: &'static Gpu,
+    descriptors: Descriptors,
+    spaces: Spaces<usize>,
+    scratch: Scratch,
+    /// For a forward call whose statistics are wanted.
+    recorder: Option<Recorder>,
+    /// cuDNN's reserve, then a copy of the shift, which backward is not given.
+    attachment: Option<Attachment>,
+    array_bytes: usize,
+}
+
+impl CudnnKernel {
+    pub(crate) fn new(gpu: &'static Gpu, problem: &Problem, form: Form) -> Result<Self> {
+        let descriptors = Descriptors::new(form).map_err(Failure::into_refusal)?;
+        let calls = Calls { handle: Handle::take(gpu)?, descriptors: &descriptors };
+        let (pass, dtype) = (problem.pass(), problem.dtype());
+        let spaces = match pass {
+            Pass::Inference => Ok(Spaces::default()),
+            Pass::Forward => calls.forward_spaces(),
+            _ => calls.backward_spaces(),
+        };
+        let spaces = spaces.map_err(Failure::into_refusal)?;
+        let records = pass == Pass::Forward && (problem.has(Arg::Saved) || problem.updates());
+        let recorder = records.then(|| Recorder::new(problem)).transpose().map_err(as_ours)?;
+
+        let array_bytes = problem.channels() * dtype.param().size();
+        let spare_bytes = match (pass, form.epilogue) {
+            (Pass::Forward, _) => spaces.reserve,
+            (_, Epilogue::Relu) => problem.x().len() * dtype.size(),
+            _ => 0,
+        };
+        let mut end = recorder.as_ref().map_or(0, Recorder::scratch_bytes);
+        let mut place = |bytes: usize| {
+            let start = end.next_multiple_of(SCRATCH_ALIGN);
+            end = start + bytes;
+            start
+        };
+        let arrays = [if pass == Pass::Inference { 0 } else { array_bytes }; 4].map(&mut place);
+        let (work, spare) = (place(spaces.work), place(spare_bytes));
+
+        let hands_over = spaces.reserve > 0 || form.epilogue != Epilogue::None;
+        let attachment = (hands_over && problem.has(Arg::Saved)).then(|| Attachment {
+            bytes: spaces.reserve.next_multiple_of(ALIGN) + array_bytes,
+            tag: Tag::of((NAME, form)),
+        });
+        let scratch = Scratch { arrays, work, spare, end };
+        Ok(Self { gpu, descriptors, spaces, scratch, recorder, attachment, array_bytes })
+    }
+
+    /// The extended route with this reserve, if every address suits it.
+    fn route(&self, call: &Call, reserve: Address, others: &[Address]) -> Route {
+        let params = [Arg::Scale, Arg::Shift, Arg::DScale, Arg::DShift];
+        let own = Arg::TENSORS.into_iter().chain(params).map(|arg| call.address(arg));
+        if !own.chain(others.iter().copied()).all(is_aligned) {
+            return Route::Plain;
+        }
+        let sized = |address, bytes| (if bytes == 0 { null_mut() } else { address }, bytes);
+        Route::Extended(Spaces {
+            work: sized(scratch(call, self.scratch.work), self.spaces.work),
+            reserve: sized(reserve, self.spaces.reserve),
+        })
+    }
+
+    /// The reserve and the shift in the call's attachment, if it has one that cuDNN can use.
+    fn attached(&self, call: &Call) -> Option<[Address; 2]> {
+        let start: Address = call.address(Arg::Attachment);
+        let shift = start.wrapping_byte_add(self.spaces.reserve.next_multiple_of(ALIGN));
+        (!start.is_null() && is_aligned(start)).then_some([start, shift])
+    }
+
+    unsafe fn forward(&self, calls: &Calls, call: &Call) -> Result<Attached> {
+        let [mean, variance, saved @ ..] = self.scratch.arrays.map(|at| scratch(call, at));
+        let attached = self.attached(call);
+        let reserve = attached.map_or(scratch(call, self.scratch.spare), |[reserve, _]| reserve);
+        let route = self.route(call, reserve, &[]);
+        let running = if self.recorder.is_some() { [mean, variance] } else { [null_mut(); 2] };
+        let stream = call.stream().as_raw().cast();
+        // SAFETY: the call is this kernel's, and the other addresses are its scratch and
+        // attachment.
+        unsafe {
+            if self.recorder.is_some() {
+                // cuDNN gives the variance only by blending it into a running one, and a weight of
+                // zero would not get rid of a NaN there.
+                let bytes = self.scratch.arrays[2] - self.scratch.arrays[0];
+                result::memset_d8_async(device(mean), 0, bytes, stream).map_err(driver_failure)?;
+            }
+            calls.forward(call, route, Statistics { running, saved })?;
+            if let Some(recorder) = &self.recorder {
+                recorder.run(
+                    call,
+                    Measured { mean: mean.cast(), unbiased_variance: variance.cast() },
+                )?;
+            }
+            let (Route::Extended(_), Some([_, copy])) = (route, attached) else {
+                return Ok(Attached::No);
+            };
+            let shift = device(call.address(Arg::Shift));
+            result::memcpy_dtod_async(device(copy), shift, self.array_bytes, stream)
+                .map_err(driver_failure)?;
+        }
+        Ok(Attached::Yes)
+    }
+
+    unsafe fn backward(&self, calls: &Calls, call: &Call) -> Result<(), Failure> {
+        let problem = call.problem();
+        let or_scratch =
+            |arg, at| if problem.has(arg) { call.address(arg) } else { scratch(call, at) };
+        let saved = [SavedArray::Mean, SavedArray::InverseDeviation].map(|array| {
+            let start: Address = call.address(Arg::Saved);
+            start.wrapping_byte_add(array as usize * self.array_bytes)
+        });
+        let attached = self.attached(call);
+        let [reserve, shift] = attached.unwrap_or([null_mut(); 2]);
+        // The persistent kernels are not documented to blend.
+        let adds = [Arg::Dx, Arg::DScale, Arg::DShift].map(|arg| problem.access(arg));
+        let route = match adds.contains(&Some(Access::Accumulate)) {
+            false if attached.is_some() == self.attachment.is_some() => {
+                self.route(call, reserve, &saved)
+            }
+            _ => Route::Plain,
+        };
+        let gradients = Gradients {
+            saved,
+            shift,
+            dscale: or_scratch(Arg::DScale, self.scratch.arrays[0]),
+            dshift: or_scratch(Arg::DShift, self.scratch.arrays[1]),
+            gated: or_scratch(Arg::DResidual, self.scratch.spare),
+        };
+        // SAFETY: the call is this kernel's, and the other addresses are its scratch and
+        // attachment.
+        unsafe { calls.backward(call, route, gradients) }
+    }
+}
+
+impl Kernel for CudnnKernel {
+    fn description(&self) -> String {
+        let Form { mode, epilogue, dims, .. } = self.descriptors.form;
+        format!("{mode:?} mode on {dims:?}, fusing {epilogue:?}").to_lowercase()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        self.scratch.end
+    }
+
+    fn attachment(&self) -> Option<Attachment> {
+        self.attachment
+    }
+
+    unsafe fn run(&self, call: &Call) -> Result<Attached> {
+        let handle = Handle::take(self.gpu)?.on(call.stream())?;
+        let calls = Calls { handle, descriptors: &self.descriptors };
+        // SAFETY: the call is for the problem that the descriptors and the scratch were made for.
+        unsafe {
+            match call.problem().pass() {
+                Pass::Inference => calls.inference(call)?,
+                Pass::Forward => return self.forward(&calls, call),
+                _ => self.backward(&calls, call)?,
+            }
+        }
+        Ok(Attached::No)
+    }
+}
+
+fn scratch(call: &Call, offset: usize) -> Address {
+    call.address::<u8>(Arg::Scratch).wrapping_add(offset).cast()
+}
+
+fn is_aligned(address: Address) -> bool {
+    address.addr().is_multiple_of(ALIGN)
+}
+
+fn device(address: Address) -> u64 {
+    address.expose_provenance() as u64
+}
+
+fn driver_failure(error: DriverError) -> Error {
+    Error::Backend { backend: NAME, message: error.to_string() }
+}
+
+/// If the recorder cannot run here, it is this backend that must refuse.
+fn as_ours(error: Error) -> Error {
+    match error {
+        Error::Unsupported(mut refusals) => refusals.remove(0).reason.from_backend(NAME),
+        other => other,
+    }
+}

@@ -1,0 +1,62 @@
+//! The cuDNN backend of [`batchnorm`](https://docs.rs/batchnorm). Programs turn on that crate's
+//! `cudnn` feature.
+//!
+//! It builds with no CUDA toolkit, and loads cuDNN 9 when it is first asked about a GPU.
+
+mod calls;
+mod descriptors;
+mod form;
+mod kernel;
+mod library;
+
+use batchnorm_core::{Backend, Kernel, Problem, Reason, Result};
+use batchnorm_cuda::{Cuda, Gpu};
+
+use crate::form::Form;
+use crate::kernel::CudnnKernel;
+
+/// The name that selects [`Cudnn`].
+const NAME: &str = "cudnn";
+
+/// cuDNN's batch norm: inference, forward and backward, on dense channels-first and channels-last
+/// tensors. It has cuDNN's accuracy, and refuses what cuDNN lacks.
+///
+/// ```
+/// use batchnorm_core::Backend;
+///
+/// match batchnorm_cudnn::Cudnn::new().version() {
+///     Ok(version) => println!("cudnn runs on {version}"),
+///     Err(reason) => println!("cudnn {reason}"),
+/// }
+/// ```
+#[derive(Clone, Copy, Debug, Default)]
+#[non_exhaustive]
+pub struct Cudnn;
+
+impl Cudnn {
+    /// The backend. It loads nothing until it is asked about a GPU.
+    pub fn new() -> Self {
+        Self
+    }
+}
+
+impl Backend for Cudnn {
+    fn name(&self) -> &'static str {
+        NAME
+    }
+
+    fn version(&self) -> Result<String, Reason> {
+        // It needs the driver, and NVRTC for the kernel that records its statistics.
+        Cuda::new().version()?;
+        let version = library::version()?;
+        Ok(format!("cuDNN {}.{}.{}", version / 10_000, version / 100 % 100, version % 100))
+    }
+
+    fn kernel(&self, problem: &Problem) -> Result<Box<dyn Kernel>> {
+        let refuse = |reason: Reason| reason.from_backend(NAME);
+        let gpu = Gpu::of(problem.device()).map_err(refuse)?;
+        let form = Form::of(problem, gpu.capability()).map_err(refuse)?;
+        library::version().map_err(refuse)?;
+        Ok(Box::new(CudnnKernel::new(gpu, problem, form)?))
+    }
+}
