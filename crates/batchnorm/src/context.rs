@@ -69,10 +69,16 @@ impl Context {
         GLOBAL.set(Ok(self)).map_err(|_| batchnorm_core::Invalid::GlobalInUse.into())
     }
 
-    /// Validates, plans and runs a call, in scratch that this thread keeps.
+    /// Validates, plans and runs a call, in scratch that this thread keeps, or on a GPU its stream.
     pub fn run(&self, mut op: Op) -> Result<()> {
         let mut checked = Checked::new(&mut op)?;
         let plan = self.plan_problem(checked.problem())?;
+        #[cfg(feature = "cuda")]
+        if let batchnorm_core::Device::Cuda(ordinal) = checked.problem().device() {
+            let (gpu, stream) = (crate::gpu::Gpu::new(ordinal)?, checked.stream());
+            let run = |scratch: batchnorm_core::BufferMut| plan.run_checked(&mut checked, scratch);
+            return gpu.with_scratch(stream, plan.scratch_bytes(), run);
+        }
         scratch::with_host(plan.scratch_bytes(), |scratch| plan.run_checked(&mut checked, scratch))
     }
 

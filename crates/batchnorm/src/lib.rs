@@ -7,6 +7,8 @@ mod checkpoint;
 mod checks;
 mod context;
 mod fold;
+#[cfg(feature = "cuda")]
+pub mod gpu;
 mod layer;
 #[cfg(doctest)]
 mod manual;

@@ -12,3 +12,7 @@ struct Guide;
 
 #[doc = include_str!("../../../docs/backends.md")]
 struct Backends;
+
+#[cfg(feature = "cudnn")]
+#[doc = include_str!("../../../docs/gpu.md")]
+struct Gpu;

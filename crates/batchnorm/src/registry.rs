@@ -13,6 +13,11 @@ pub(crate) fn compiled() -> Result<Vec<Arc<dyn Backend>>> {
         Arc::new(batchnorm_cpu::Native::from_env()?),
         #[cfg(feature = "onednn")]
         Arc::new(batchnorm_onednn::OneDnn::global().clone()),
+        // cuDNN comes first until our own kernels have passed their tests on a real GPU.
+        #[cfg(feature = "cudnn")]
+        Arc::new(batchnorm_cudnn::Cudnn::new()),
+        #[cfg(feature = "cuda")]
+        Arc::new(batchnorm_cuda::Cuda::new()),
     ])
 }
 

@@ -1,0 +1,153 @@
+//! Running the kernel's source through the shim.
+
+use std::cell::Cell;
+use std::ffi::{CStr, c_char, c_void};
+use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
+
+use batchnorm_core::f16;
+use cudarc::driver::sys::CUresult::{self, *};
+
+use super::require;
+use super::state::{current, enqueue};
+
+/// Few and small, so that small tensors fill them.
+pub(super) const MULTIPROCESSORS: u32 = 5;
+pub(super) const SHARED_BYTES: u32 = 100 << 10;
+pub(super) const RESERVED_SHARED_BYTES: u32 = 1 << 10;
+
+/// What a function gets unless it asks for more.
+const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
+
+/// The macros that the shim has as variables, and then the one that it does not need.
+const MACROS: [&str; 11] = [
+    "DTYPE",
+    "LANES",
+    "MIXED",
+    "UNIFORM",
+    "BACKWARD",
+    "REDUCES",
+    "ACTIVATION",
+    "RESIDUAL",
+    "GATES",
+    "BATCH",
+    "BLOCKS",
+];
+
+#[repr(C)]
+struct Grid {
+    /// The values of [`MACROS`].
+    definitions: *const i32,
+    params: *const u8,
+    /// The start and end of each allocation that the kernel may touch, in order.
+    allocations: *const [u64; 2],
+    allocation_count: usize,
+    blocks: u32,
+    blocks_at_once: u32,
+    shared_bytes: u32,
+    /// The shim's `Order`.
+    order: u32,
+}
+
+unsafe extern "C" {
+    safe fn params_bytes() -> usize;
+    /// Returns what went wrong, or null. One thread at a time may call it.
+    fn emulate(grid: &Grid) -> *const c_char;
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn f16_to_float(bits: u16) -> f32 {
+    f16::from_bits(bits).to_f32()
+}
+
+#[unsafe(no_mangle)]
+extern "C" fn f16_pair(low: f32, high: f32) -> u32 {
+    u32::from(f16::from_f32(low).to_bits()) | u32::from(f16::from_f32(high).to_bits()) << 16
+}
+
+/// A loaded variant.
+#[derive(Clone, Copy)]
+pub(super) struct Function {
+    definitions: [i32; MACROS.len()],
+    gpu: usize,
+    pub(super) most_shared_bytes: u32,
+}
+
+#[derive(Clone, Copy, PartialEq)]
+pub(super) enum Residency {
+    /// Nothing is promised, so the blocks run one after another.
+    Any,
+    Cooperative,
+}
+
+pub(super) struct Launch {
+    pub(super) grid: [u32; 3],
+    pub(super) block: [u32; 3],
+    pub(super) shared_bytes: u32,
+    pub(super) stream: usize,
+    pub(super) residency: Residency,
+}
+
+impl Function {
+    /// From an emulated image, which is the compiler's options.
+    pub(super) fn load(options: &str) -> Result<Self, CUresult> {
+        let value = |name| {
+            let prefix = format!("-D{name}=");
+            let value = options.split(' ').find_map(|option| option.strip_prefix(&prefix));
+            value.and_then(|value| value.parse().ok()).expect("every macro is defined")
+        };
+        Ok(Self {
+            definitions: MACROS.map(value),
+            gpu: current()?,
+            most_shared_bytes: DEFAULT_SHARED_BYTES,
+        })
+    }
+
+    pub(super) unsafe fn launch(
+        self,
+        launch: &Launch,
+        arguments: *mut *mut c_void,
+    ) -> Result<(), CUresult> {
+        // Each thread goes through the orders in turn, from a start of its own.
+        static THREADS: AtomicU32 = AtomicU32::new(0);
+        thread_local!(static LAUNCHES: Cell<u32> = Cell::new(THREADS.fetch_add(1, Relaxed)));
+        let &Launch { grid: [blocks, ..], shared_bytes, .. } = launch;
+        let shaped = blocks > 0 && launch.grid[1..] == [1, 1] && launch.block == [256, 1, 1];
+        require(shaped, CUDA_ERROR_INVALID_VALUE, "the grid is a row of blocks of 256 threads")?;
+        require(
+            self.gpu == current()?,
+            CUDA_ERROR_INVALID_HANDLE,
+            "the function is of this context",
+        )?;
+        let fits = shared_bytes <= self.most_shared_bytes;
+        require(
+            fits,
+            CUDA_ERROR_INVALID_VALUE,
+            "shared memory must be within the function's limit",
+        )?;
+        let [.., by_registers] = self.definitions;
+        let each = (SHARED_BYTES / (shared_bytes + RESERVED_SHARED_BYTES)).min(by_registers as u32);
+        let blocks_at_once = if launch.residency == Residency::Cooperative { blocks } else { 1 };
+        let resident = blocks_at_once <= each * MULTIPROCESSORS;
+        require(resident, CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE, "the blocks must fit at once")?;
+
+        let params = std::slice::from_raw_parts((*arguments).cast::<u8>(), params_bytes()).to_vec();
+        // A period of five keeps the four orders out of step with a test's two or four passes.
+        let order = LAUNCHES.replace(LAUNCHES.get() + 1) % 5;
+        enqueue(launch.stream, move |state| {
+            let own = state.allocations.iter().filter(|(_, (_, gpu))| *gpu == self.gpu);
+            let allocations: Vec<_> = own.map(|(&start, &(end, _))| [start, end]).collect();
+            let fault = emulate(&Grid {
+                definitions: self.definitions.as_ptr(),
+                params: params.as_ptr(),
+                allocations: allocations.as_ptr(),
+                allocation_count: allocations.len(),
+                blocks,
+                blocks_at_once,
+                shared_bytes,
+                order,
+            });
+            let why = if fault.is_null() { c"" } else { CStr::from_ptr(fault) };
+            require(fault.is_null(), CUDA_ERROR_LAUNCH_FAILED, &why.to_string_lossy())
+        })
+    }
+}

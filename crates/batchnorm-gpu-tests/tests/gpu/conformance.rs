@@ -1,0 +1,166 @@
+//! The conformance suite. The emulator runs a sample of its small cases, and a real GPU all.
+
+use std::thread;
+
+use batchnorm::gpu::{Cuda, Cudnn, Gpu};
+use batchnorm::{Access, Activation, Arg, Backend, DType, Format, Pass, Problem};
+use batchnorm_gpu_tests::{Machine, skip};
+use batchnorm_testkit::{Group, Hazard, Report, Subject, Tolerance};
+
+use crate::device::Queue;
+use crate::{in_teams, on_gpu};
+
+/// The largest tensors that the emulator is given by default.
+const SMALL: usize = 70_000;
+
+/// Runs `groups` side by side, because on a real GPU most of the time goes into compiling.
+fn run(
+    gpu: &'static Gpu,
+    backend: &dyn Backend,
+    groups: &[Group],
+    adjust: impl Fn(Subject) -> Subject + Sync,
+) -> Vec<Report> {
+    let run = |group| adjust(Subject::new(backend).memory(&Queue::new(gpu))).run(&[group]);
+    let mut reports: Vec<_> = thread::scope(|scope| {
+        let running: Vec<_> = groups.iter().map(|&it| scope.spawn(move || run(it))).collect();
+        running.into_iter().map(|thread| thread.join().unwrap()).collect()
+    });
+    // A size limit can leave nothing of a group.
+    reports.retain(|report| report.calls + report.failures.len() > 0);
+    assert!(!reports.is_empty());
+    reports.iter().for_each(Report::assert_passed);
+    reports
+}
+
+fn sample(subject: Subject, one_case_in: u32) -> Subject {
+    subject.max_elements(SMALL).sampled(one_case_in)
+}
+
+#[test]
+fn our_kernels_keep_the_contract() {
+    on_gpu(|machine, gpu| {
+        run(gpu, &Cuda::new(), Group::DEFAULT, |subject| match machine {
+            Machine::Emulated => sample(subject, 3),
+            Machine::Real => subject,
+        });
+    });
+}
+
+#[test]
+fn teams_of_blocks_keep_the_contract() {
+    on_gpu(|_, gpu| drop(run(gpu, &in_teams(|_| {}), Group::DEFAULT, |it| sample(it, 7))));
+}
+
+#[test]
+fn teams_that_sum_in_two_stages_and_keep_nothing_on_chip_keep_the_contract() {
+    let backend = in_teams(|tuning| (tuning.most_partials, tuning.l1_bytes) = (0, usize::MAX));
+    on_gpu(|_, gpu| drop(run(gpu, &backend, Group::DEFAULT, |it| sample(it, 11))));
+}
+
+/// The emulator changes the order of its threads from one launch to the next.
+#[test]
+fn every_run_gives_the_same_bits() {
+    on_gpu(|_, gpu| {
+        let digests = || {
+            let groups = [Group::Sizes, Group::Random, Group::Hard];
+            let reports = run(gpu, &in_teams(|_| {}), &groups, |it| sample(it, 40));
+            Vec::from_iter(reports.iter().map(|report| report.digest))
+        };
+        assert_eq!(digests(), digests());
+    });
+}
+
+/// Small enough to run under compute-sanitizer.
+#[test]
+fn a_few_cases_of_each_kind_pass() {
+    on_gpu(|_, gpu| {
+        run(gpu, &Cuda::new(), Group::DEFAULT, |it| sample(it, 150));
+        run(gpu, &in_teams(|it| it.most_partials = 64), Group::DEFAULT, |it| sample(it, 100));
+        run(gpu, &Cudnn::new(), Group::DEFAULT, |it| sample(as_cudnn(it), 20));
+    });
+}
+
+#[test]
+#[ignore = "takes minutes on the emulator"]
+fn our_kernels_keep_the_contract_on_every_case_that_fits() {
+    on_gpu(|machine, gpu| {
+        let groups = if machine == Machine::Real { &[Group::Huge] } else { Group::DEFAULT };
+        run(gpu, &Cuda::new(), groups, |subject| subject);
+        run(gpu, &in_teams(|_| {}), Group::DEFAULT, |subject| subject.max_elements(1 << 20));
+        if machine == Machine::Emulated {
+            skip("its tensors of over 2^31 elements need a real GPU");
+        }
+    });
+}
+
+#[test]
+fn cudnn_runs_or_refuses_each_case() {
+    on_gpu(|machine, gpu| {
+        let reports = run(gpu, &Cudnn::new(), Group::DEFAULT, |subject| match machine {
+            Machine::Emulated => sample(as_cudnn(subject), 1),
+            Machine::Real => as_cudnn(subject),
+        });
+        assert!(reports.iter().map(|report| report.calls).sum::<usize>() > 1000);
+    });
+}
+
+/// What cuDNN lacks, and how far its values may be off.
+fn as_cudnn(subject: Subject) -> Subject {
+    let hazards = [
+        Hazard::Offset,
+        Hazard::Outlier,
+        Hazard::LongSum,
+        Hazard::Range,
+        Hazard::NotFinite,
+        Hazard::NotFiniteActivation,
+        Hazard::RoundedKink,
+    ];
+    let lacks = |problem: &Problem, args: &[Arg]| !args.iter().all(|&arg| problem.has(arg));
+    hazards
+        .into_iter()
+        .fold(subject, Subject::deviates)
+        // Unfused, an f16 residual is added to a value that is already rounded.
+        .tolerance(Tolerance { f32: 1e-4, f64: 1e-9, f16: 1e-3, bf16: 1e-3 })
+        .refuses("the pass", |it| {
+            !matches!(it.pass(), Pass::Inference | Pass::Forward | Pass::Backward)
+        })
+        .refuses("in place", Problem::in_place)
+        .refuses("an update in inference", |it| it.pass() == Pass::Inference && it.updates())
+        .refuses("epsilon 0", |it| it.epsilon() == 0.0)
+        .refuses("too few values", |it| {
+            it.x().is_empty() || (it.pass() != Pass::Inference && it.x().values_per_channel() == 1)
+        })
+        .refuses("an absent argument", move |it| {
+            lacks(it, &[Arg::Scale, if it.pass().is_backward() { Arg::Dx } else { Arg::Shift }])
+        })
+        .refuses("accumulation", |it| {
+            let mixed = it.access(Arg::DScale) != it.access(Arg::DShift);
+            it.access(Arg::DResidual) == Some(Access::Accumulate)
+                || (mixed && it.has(Arg::DScale) && it.has(Arg::DShift))
+        })
+        .refuses("the layout", |it| {
+            !it.is_uniform() || matches!(it.x().format(), None | Some(Format::Blocked(_)))
+        })
+        .refuses("the epilogue", |it| match it.activation() {
+            Activation::Identity => it.has(Arg::Residual) || it.has(Arg::DResidual),
+            Activation::Relu => {
+                it.pass() == Pass::Inference
+                    || (it.dtype(), it.x().format()) != (DType::F16, Some(Format::ChannelsLast))
+                    || !it.channels().is_multiple_of(4)
+                    || it.x().values_per_channel() == batch(it)
+            }
+            _ => true,
+        })
+        .refuses("the size", |it| {
+            let most = match it.pass() {
+                Pass::Inference => 65_535,
+                _ if it.x().values_per_channel() == batch(it) => 131_070,
+                _ => 880_801,
+            };
+            batch(it) > most || it.x().len() >= 1 << 31
+        })
+}
+
+fn batch(problem: &Problem) -> usize {
+    problem.x().dims()[usize::from(problem.x().channel_axis() == 0)]
+}

@@ -1,0 +1,40 @@
+//! Both GPU backends, on the emulator or, with `BATCHNORM_TEST_GPU` set, on a real GPU.
+
+mod conformance;
+mod device;
+mod facade;
+mod step;
+mod streams;
+
+use std::sync::{PoisonError, RwLock};
+
+use batchnorm::gpu::{Cuda, Gpu, Tuning};
+use batchnorm_gpu_tests::Machine;
+
+/// Waiting for a GPU spoils every capture on it, so a test that captures runs alone.
+static TURNS: RwLock<()> = RwLock::new(());
+
+/// Runs a test on the first GPU, beside others. Where there is none, it says so.
+fn on_gpu(test: impl FnOnce(Machine, &'static Gpu)) {
+    let _turn = TURNS.read().unwrap_or_else(PoisonError::into_inner);
+    start(test);
+}
+
+fn alone_on_gpu(test: impl FnOnce(Machine, &'static Gpu)) {
+    let _turn = TURNS.write().unwrap_or_else(PoisonError::into_inner);
+    start(test);
+}
+
+fn start(test: impl FnOnce(Machine, &'static Gpu)) {
+    if let Some(machine) = Machine::get() {
+        test(machine, Gpu::new(0).unwrap());
+    }
+}
+
+/// Our kernels with barriers for free, so that even small tensors are spread over teams of blocks.
+fn in_teams(adjust: impl FnOnce(&mut Tuning)) -> Cuda {
+    let mut tuning = Tuning::default();
+    (tuning.barrier_us, tuning.group_us, tuning.latency_us) = (0.0, 0.0, 1e3);
+    adjust(&mut tuning);
+    Cuda::new().with_tuning(tuning)
+}
