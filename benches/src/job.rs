@@ -25,6 +25,11 @@ const STAGGER: usize = 11 * LINE;
 /// Where glibc's large allocations start within a page.
 const MALLOC_OFFSET: usize = 16;
 
+/// On a GPU, calls go round copies of their buffers until they have moved this much: over twice any
+/// L2 cache. The smallest rows stop at the most copies, and so stay in the cache.
+const ROTATION_BYTES: usize = 256 << 20;
+const MOST_COPIES: usize = 64;
+
 /// The per-channel arrays of every layer. The given statistics are apart from the running ones, so
 /// that no call changes the input of another.
 pub(crate) const PER_CHANNEL: [Arg; 8] = [
@@ -47,6 +52,8 @@ pub struct Job {
     pub setup: Vec<Step>,
     /// What is timed.
     pub steps: Vec<Step>,
+    /// How many copies of the buffers take turns on a GPU.
+    pub copies: usize,
     /// The bytes that it needs of each [`Pool`].
     #[serde(skip)]
     pub(crate) extent: [usize; 2],
@@ -136,7 +143,9 @@ impl Job {
     fn place(rows: &[Row]) -> Result<Self> {
         let mut placer = Placer::default();
         let layers = rows.iter().map(|row| placer.layer(row)).try_collect()?;
-        Ok(Self { layers, setup: Vec::new(), steps: Vec::new(), extent: placer.ends })
+        let traffic = rows.iter().map(Row::traffic).sum::<usize>();
+        let copies = ROTATION_BYTES.div_ceil(traffic.max(1)).min(MOST_COPIES);
+        Ok(Self { layers, setup: Vec::new(), steps: Vec::new(), copies, extent: placer.ends })
     }
 }
 

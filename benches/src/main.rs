@@ -6,7 +6,7 @@ use std::path::PathBuf;
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use batchnorm_bench::contenders::{self, Contender, Program, Role};
+use batchnorm_bench::contenders::{self, Contender, Device, Program, Role};
 use batchnorm_bench::job::Job;
 use batchnorm_bench::overhead::Overhead;
 use batchnorm_bench::results::{Record, Rest, Run};
@@ -16,7 +16,7 @@ use batchnorm_bench::sweep::Sweep;
 use batchnorm_bench::timing::Budget;
 use batchnorm_bench::worker::{self, IsaLimit, Launch};
 use batchnorm_bench::{chart, check::Coverage, extras, report, statistics, suite};
-use clap::builder::{PossibleValuesParser, TypedValueParser};
+use clap::builder::PossibleValuesParser;
 use clap::{ArgGroup, Parser, Subcommand};
 use itertools::Itertools;
 use regex_lite::Regex;
@@ -25,6 +25,9 @@ use regex_lite::Regex;
 #[derive(Parser)]
 #[command(bin_name = "cargo xtask bench", group = ArgGroup::new("rows"))]
 struct Options {
+    /// Where the rows run. A GPU takes the suite's gpu_n for N, and has no chain.
+    #[arg(long, default_value = "cpu")]
+    device: Device,
     /// Run this suite in place of benches/suite.tsv.
     #[arg(long, value_name = "FILE", group = "rows")]
     suite: Option<PathBuf>,
@@ -57,7 +60,7 @@ struct Options {
     no_chain: bool,
     /// Who runs [default: all but torch_compile; in a sweep, ours].
     #[arg(long, short, value_name = "NAMES", value_delimiter = ',', value_parser = contender())]
-    contenders: Vec<&'static Contender>,
+    contenders: Vec<String>,
     /// Add torch.compile, on the resnet50 rows with no epilogue. Compiling takes many minutes.
     #[arg(long)]
     torch_compile: bool,
@@ -92,23 +95,23 @@ enum Internal {
     #[command(hide = true)]
     Worker {
         #[arg(value_parser = contender())]
-        contender: &'static Contender,
+        contender: String,
         inputs: RawFd,
         outputs: RawFd,
     },
 }
 
-fn contender() -> impl TypedValueParser<Value = &'static Contender> {
-    let all = || contenders::ALL.iter();
-    PossibleValuesParser::new(all().map(|contender| contender.name))
-        .map(move |name| all().find(|contender| contender.name == name).expect("it is listed"))
+fn contender() -> PossibleValuesParser {
+    let all = [Device::Cpu, Device::Cuda].into_iter().flat_map(Device::contenders);
+    PossibleValuesParser::new(all.map(|contender| contender.name).unique())
 }
 
 fn main() -> Result<()> {
     let options = Options::parse();
-    if let Some(Internal::Worker { contender, inputs, outputs }) = options.internal {
-        return worker::serve(contender, [inputs, outputs]);
+    if let Some(Internal::Worker { contender, inputs, outputs }) = &options.internal {
+        return worker::serve(options.device.contender(contender)?, [*inputs, *outputs]);
     }
+    options.contenders.iter().try_for_each(|name| options.device.contender(name).map(drop))?;
     if options.requirements {
         for contender in options.contenders() {
             if let Program::Python { requirements, .. } = contender.program {
@@ -140,21 +143,27 @@ impl Options {
     fn contenders(&self) -> Vec<&'static Contender> {
         let is_chosen = |contender: &&Contender| match contender.name {
             _ if self.load.is_some() || self.statistics => false,
-            name if self.contenders.iter().any(|chosen| chosen.name == name) => true,
+            name if self.contenders.iter().any(|chosen| chosen == name) => true,
             contenders::TORCH_COMPILE => self.torch_compile,
             _ => self.contenders.is_empty() && (!self.sweep || contender.role == Role::Ours),
         };
-        contenders::ALL.iter().filter(is_chosen).collect()
+        self.device.contenders().iter().filter(is_chosen).collect()
     }
 
     fn time_suite(&self) -> Result<Run> {
-        let mut rows = self.suite.as_deref().map_or_else(|| Ok(suite::standard()), suite::read)?;
+        let device = self.device;
+        let mut rows = match &self.suite {
+            Some(path) => suite::read(path, device)?,
+            None => suite::standard_on(device),
+        };
         let mut chains: Vec<_> =
             suite::chains(&rows).iter().map(|it| Job::chain(it)).try_collect()?;
-        chains.retain(|chain| !self.no_chain && self.filter.is_match(&chain.name()));
+        chains.retain(|chain| {
+            !self.no_chain && device == Device::Cpu && self.filter.is_match(&chain.name())
+        });
         rows.retain(|row| self.filter.is_match(&row.to_string()));
-        let overhead = rows.iter().find(|row| Overhead::is_measured_on(row)).map(Overhead::measure);
-        let overhead = overhead.transpose()?;
+        let overhead = rows.iter().find(|row| Overhead::is_measured_on(row, device));
+        let overhead = overhead.map(|row| Overhead::measure(row, device)).transpose()?;
         let run = self.time(rows, chains)?;
         Ok(Run { rest: Rest { overhead, ..run.rest }, ..run })
     }
@@ -178,11 +187,12 @@ impl Options {
         let jobs: Vec<_> =
             rows.iter().map(Job::row).chain(chains.into_iter().map(Ok)).try_collect()?;
         ensure!(!jobs.is_empty(), "no row has a name that matches `{}`", self.filter);
+        let (device, machine) = (self.device, self.device.describe()?);
         let cached = || Some(dirs::cache_dir()?.join("batchnorm/python/bin/python"));
         let python = self.python.clone().or_else(cached).context("give --python")?;
         let contest = Contest {
             contenders: self.contenders(),
-            launch: Launch { python, isa: self.isa },
+            launch: Launch { python, isa: self.isa, device },
             rounds: self.rounds.get(),
             turn: Duration::from_millis(self.turn),
             coverage: self.check,
@@ -190,9 +200,9 @@ impl Options {
         let mut times = contest.run(&jobs)?;
         let chains = chain_names.into_iter().zip(times.split_off(rows.len())).collect();
         let records = rows.into_iter().zip(times).map(|(row, times)| Record { row, times });
-        let (threads, rounds, turn) = (contenders::threads(), self.rounds, self.turn);
-        let setting = format!("{threads} threads; the median of {rounds} turns of {turn} ms.");
-        let rest = Rest { setting, isa: self.isa, chains, ..Rest::default() };
+        let (rounds, turn) = (self.rounds, self.turn);
+        let setting = format!("{machine}; the median of {rounds} turns of {turn} ms.");
+        let rest = Rest { setting, device, isa: self.isa, chains, ..Rest::default() };
         Ok(Run { records: records.collect(), rest })
     }
 }

@@ -8,8 +8,8 @@ use batchnorm_core::{Attached, Call, Kernel};
 use serde::{Deserialize, Serialize};
 
 use crate::arena::Arena;
-use crate::contenders::Calls;
 use crate::contenders::ours::Ours;
+use crate::contenders::{Calls, Device};
 use crate::job::Job;
 use crate::row::{Pass, Row};
 use crate::timing::{Budget, median};
@@ -32,13 +32,22 @@ pub struct Overhead {
 }
 
 impl Overhead {
-    /// Whether this is the row that the target is set for.
-    pub fn is_measured_on(row: &Row) -> bool {
-        row.shape == [16, 64] && row.dtype == DType::F32 && row.pass == Pass::Inference
+    /// Whether this is the row that a device's target is set for.
+    pub fn is_measured_on(row: &Row, device: Device) -> bool {
+        let pass = if device == Device::Cuda { Pass::Forward } else { Pass::Inference };
+        row.shape == [16, 64] && row.dtype == DType::F32 && row.pass == pass
     }
 
-    /// Times an inference row in both ways, in turns.
-    pub fn measure(row: &Row) -> Result<Self> {
+    /// Times that row in both ways, in turns. On a GPU the kernel is cuDNN's.
+    pub fn measure(row: &Row, device: Device) -> Result<Self> {
+        match device {
+            #[cfg(feature = "cuda")]
+            Device::Cuda => crate::contenders::gpu::cudnn_overhead(row),
+            _ => Self::on_host(row),
+        }
+    }
+
+    fn on_host(row: &Row) -> Result<Self> {
         let job = Job::row(row)?;
         let mut arena = Arena::new([&job].into_iter())?;
         arena.load(&job);

@@ -9,7 +9,7 @@ use itertools::Itertools;
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
-use crate::contenders::{Contender, Role};
+use crate::contenders::{Contender, Device, Role};
 use crate::overhead::Overhead;
 use crate::row::Row;
 use crate::worker::IsaLimit;
@@ -102,6 +102,9 @@ pub struct Run {
 pub struct Rest {
     /// The threads and rounds, in words.
     pub setting: String,
+    /// Where it ran.
+    #[serde(default)]
+    pub device: Device,
     /// The limit on the instructions.
     pub isa: Option<IsaLimit>,
     /// Each chain's name and times.

@@ -7,6 +7,7 @@ use batchnorm::{Arg, DType};
 use itertools::{Itertools, iproduct};
 use serde::Deserialize;
 
+use crate::contenders::Device;
 use crate::row::{Epilogue, Order, Pass, Row};
 
 /// The element types that each line runs in.
@@ -21,20 +22,27 @@ struct Line {
     shape: String,
     epilogue: Epilogue,
     count: usize,
+    /// The batch size on a GPU, if it differs.
+    gpu_n: Option<usize>,
 }
 
 /// The project's own suite.
 pub fn standard() -> Vec<Row> {
-    parse(include_bytes!("../suite.tsv")).expect("a test reads the same text")
+    standard_on(Device::Cpu)
+}
+
+/// The project's own suite, at a device's sizes.
+pub fn standard_on(device: Device) -> Vec<Row> {
+    parse(include_bytes!("../suite.tsv"), device).expect("a test reads the same text")
 }
 
 /// The suite in a file.
-pub fn read(path: &Path) -> Result<Vec<Row>> {
-    let rows = std::fs::read(path).map_err(Into::into).and_then(|text| parse(&text));
+pub fn read(path: &Path, device: Device) -> Result<Vec<Row>> {
+    let rows = std::fs::read(path).map_err(Into::into).and_then(|text| parse(&text, device));
     rows.with_context(|| format!("cannot read the suite {}", path.display()))
 }
 
-fn parse(text: &[u8]) -> Result<Vec<Row>> {
+fn parse(text: &[u8], device: Device) -> Result<Vec<Row>> {
     let mut reader = csv::ReaderBuilder::new()
         .delimiter(b'\t')
         .comment(Some(b'#'))
@@ -45,7 +53,8 @@ fn parse(text: &[u8]) -> Result<Vec<Row>> {
     let mut rows = Vec::new();
     for record in reader.records().filter_ok(|record| !record.as_slice().is_empty()) {
         let record = record?;
-        let line = record.deserialize(Some(&headers)).map_err(Into::into).and_then(Line::rows);
+        let line = record.deserialize(Some(&headers)).map_err(Into::into);
+        let line = line.and_then(|line: Line| line.rows(device));
         rows.extend(line.with_context(|| format!("in the line `{}`", record.iter().join(" ")))?);
     }
     ensure!(!rows.is_empty(), "it has no line below its header");
@@ -53,9 +62,10 @@ fn parse(text: &[u8]) -> Result<Vec<Row>> {
 }
 
 impl Line {
-    fn rows(self) -> Result<Vec<Row>> {
+    fn rows(self, device: Device) -> Result<Vec<Row>> {
         let dims = self.shape.split(',').map(|dim| dim.trim().parse());
-        let shape: Vec<usize> = dims.try_collect().context("a shape is numbers and commas")?;
+        let mut shape: Vec<usize> = dims.try_collect().context("a shape is numbers and commas")?;
+        shape[0] = self.gpu_n.filter(|_| device == Device::Cuda).unwrap_or(shape[0]);
         let row = |(&layout, dtype, pass)| Row {
             group: self.group.clone(),
             shape: shape.clone(),
@@ -99,6 +109,7 @@ mod tests {
         let rows = standard();
         assert_eq!(rows.len(), 27 * 18 + 5 * 9);
         assert_eq!(chains(&rows).iter().map(Vec::len).collect_vec(), [53; 6]);
+        assert_eq!(standard_on(Device::Cuda)[0].shape, [256, 64, 112, 112]);
     }
 
     #[test]
@@ -106,7 +117,7 @@ mod tests {
         let text = include_str!("../suite.tsv");
         for ending in ["\r\n", " \n", "\t\r\n"] {
             let saved = format!("\u{feff}{} \n\n", text.replace('\n', ending));
-            assert_eq!(parse(saved.as_bytes()).unwrap(), standard(), "{ending:?}");
+            assert_eq!(parse(saved.as_bytes(), Device::Cpu).unwrap(), standard(), "{ending:?}");
         }
     }
 
@@ -121,7 +132,10 @@ mod tests {
             ("g\t8,4\tgelu\t1\t8", "gelu"),
             ("g\t8,4", "g 8,4"),
         ] {
-            let error = format!("{:#}", parse(format!("{HEADER}{line}").as_bytes()).unwrap_err());
+            let error = format!(
+                "{:#}",
+                parse(format!("{HEADER}{line}").as_bytes(), Device::Cpu).unwrap_err()
+            );
             assert!(error.contains(fault), "{line:?} gave {error}");
         }
     }

@@ -2,7 +2,7 @@
 
 use batchnorm::DType;
 
-use crate::contenders::TORCH;
+use crate::contenders::{Device, TORCH};
 use crate::results::{Record, Run, Times};
 use crate::row::{Epilogue, Order, Pass, Row};
 use crate::timing::geometric_mean;
@@ -10,6 +10,7 @@ use crate::worker::IsaLimit;
 
 /// Below this size a row stays in a core's own cache, and the floor says little.
 const FLOOR_MIN_BYTES: usize = 1_000_000;
+const GPU_FLOOR_MIN_BYTES: usize = 50_000_000;
 
 /// A figure, and what it should be.
 pub(crate) struct Target {
@@ -77,6 +78,30 @@ pub(crate) fn of(run: &Run) -> Vec<Target> {
     let avx2_training = |row: &Row| is_training(row) && run.rest.isa == Some(IsaLimit::Avx2);
     let to_torch = |times: &Times| times.ratio_to(TORCH);
     let overhead = run.rest.overhead.map(|overhead| overhead.facade_us - overhead.kernel_us);
+    if run.rest.device == Device::Cuda {
+        let streams = |row: &Row| is_inference(row) && row.tensor_bytes() > GPU_FLOOR_MIN_BYTES;
+        let of_copy = rows(&streams, Times::percent_of_floor);
+        return vec![
+            Target::mean(
+                "Training, against cuDNN",
+                2.0,
+                rows(&is_training, |it| it.ratio_to("cudnn")),
+            ),
+            Target::mean("Training", 1.5, rows(&is_training, Times::ratio)),
+            Target::least("Training, worst row", 0.95, rows(&is_training, Times::ratio)),
+            Target {
+                unit: "%",
+                ..Target::mean("Inference over 50 MB, of a copy's speed", 90.0, of_copy)
+            },
+            Target {
+                name: "The host's time for a (16,64) forward call on the cuDNN backend, over cuDNN's",
+                bound: Bound::AtMost(3.0),
+                unit: " µs",
+                over: overhead.iter().len(),
+                figure: overhead,
+            },
+        ];
+    }
     vec![
         Target::mean("Training", 3.0, rows(&is_training, Times::ratio)),
         Target::mean(

@@ -25,11 +25,18 @@ impl Budget {
 
     /// Calls `call` in timed batches until the budget is spent.
     pub fn sample(self, mut call: impl FnMut() -> Result<()>) -> Result<Samples> {
-        let (mut batches, mut calls, mut spent) = (Vec::new(), 1, 0.0);
-        while spent < self.seconds || (batches.len() < 2 && spent < self.slow_call_seconds) {
+        self.sample_batches(|calls| {
             let start = Instant::now();
             (0..calls).try_for_each(|_| call())?;
-            let seconds = start.elapsed().as_secs_f64();
+            Ok(start.elapsed().as_secs_f64())
+        })
+    }
+
+    /// [`Self::sample`] by another clock: `time` gives the seconds of so many calls.
+    pub fn sample_batches(self, mut time: impl FnMut(usize) -> Result<f64>) -> Result<Samples> {
+        let (mut batches, mut calls, mut spent) = (Vec::new(), 1, 0.0);
+        while spent < self.seconds || (batches.len() < 2 && spent < self.slow_call_seconds) {
+            let seconds = time(calls)?;
             batches.push(Batch { calls, seconds });
             spent += seconds;
             calls *= if seconds < self.batch_seconds { 2 } else { 1 };

@@ -15,12 +15,13 @@ use std::path::PathBuf;
 use std::process::{Child, ChildStdin, ChildStdout, Command, Stdio};
 
 use anyhow::{Context, Result, bail, ensure};
+use clap::ValueEnum;
 use rustix::process::{Pid, Signal, kill_process};
 use serde::de::DeserializeOwned;
 use serde::{Deserialize, Serialize};
 
 use crate::arena::{Arena, Memory};
-use crate::contenders::{self, Contender, Program};
+use crate::contenders::{self, Contender, Device, Program};
 use crate::job::Job;
 use crate::timing::{Budget, Samples};
 
@@ -54,6 +55,8 @@ pub struct Launch {
     pub python: PathBuf,
     /// A limit on the instructions.
     pub isa: Option<IsaLimit>,
+    /// Whose contenders they are.
+    pub device: Device,
 }
 
 /// A contender's process. Between requests it is stopped, so that its idle threads cannot spin
@@ -76,7 +79,8 @@ impl Worker {
         match contender.program {
             Program::Rust(_) => {
                 command = Command::new(std::env::current_exe()?);
-                command.arg("worker");
+                let device = launch.device.to_possible_value().expect("none is hidden");
+                command.args(["--device", device.get_name(), "worker"]);
             }
             Program::Python { source, .. } => {
                 command = Command::new(&launch.python);

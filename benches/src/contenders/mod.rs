@@ -2,20 +2,23 @@
 //! and an entry in [`ALL`].
 
 mod floor;
+#[cfg(feature = "cuda")]
+pub mod gpu;
 #[cfg(feature = "onednn")]
 mod onednn;
 pub mod ours;
 mod torch;
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use itertools::Itertools;
+use serde::{Deserialize, Serialize};
 
 use crate::arena::Memory;
 use crate::job::{Job, Layer, Step};
 use crate::row::Pass;
 use crate::timing::{Budget, Samples};
 
-/// Every contender.
+/// Every contender on the CPU.
 pub const ALL: &[Contender] = &[
     ours::OURS,
     #[cfg(feature = "onednn")]
@@ -24,6 +27,47 @@ pub const ALL: &[Contender] = &[
     torch::COMPILED,
     floor::FLOOR,
 ];
+
+/// Where the rows run.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub enum Device {
+    /// The host.
+    #[default]
+    Cpu,
+    /// The first NVIDIA GPU.
+    Cuda,
+}
+
+impl Device {
+    /// The contenders that this build has for it.
+    pub fn contenders(self) -> &'static [Contender] {
+        match self {
+            Self::Cpu => ALL,
+            #[cfg(feature = "cuda")]
+            Self::Cuda => gpu::ALL,
+            #[cfg(not(feature = "cuda"))]
+            Self::Cuda => &[],
+        }
+    }
+
+    /// Its contender of this name.
+    pub fn contender(self, name: &str) -> Result<&'static Contender> {
+        let found = self.contenders().iter().find(|contender| contender.name == name);
+        found.with_context(|| format!("this build has no contender `{name}` on {self:?}"))
+    }
+
+    /// What it is, for a report.
+    pub fn describe(self) -> Result<String> {
+        match self {
+            Self::Cpu => Ok(format!("{} threads", threads())),
+            #[cfg(feature = "cuda")]
+            Self::Cuda => Ok(batchnorm::gpu::Gpu::new(0)?.name().into()),
+            #[cfg(not(feature = "cuda"))]
+            Self::Cuda => anyhow::bail!("this build lacks the `cuda` feature"),
+        }
+    }
+}
 
 /// The name of the contender that is timed only on request.
 pub const TORCH_COMPILE: &str = torch::COMPILED.name;

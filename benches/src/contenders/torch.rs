@@ -19,3 +19,10 @@ pub(super) const EAGER: Contender = Contender {
 };
 
 pub(super) const COMPILED: Contender = Contender { name: "torch_compile", ..EAGER };
+
+#[cfg(feature = "cuda")]
+pub(super) const EAGER_ON_GPU: Contender =
+    Contender { environment: &[("BATCHNORM_PEER_DEVICE", "cuda")], ..EAGER };
+
+#[cfg(feature = "cuda")]
+pub(super) const COMPILED_ON_GPU: Contender = Contender { name: COMPILED.name, ..EAGER_ON_GPU };

@@ -4,12 +4,12 @@ use std::marker::PhantomData;
 
 use anyhow::Result;
 use batchnorm::{Arg, Buffer, BufferMut, Context, DType, Device, Layout, Op, Running, Saved};
-use batchnorm::{Problem, SavedRef, View, ViewMut};
+use batchnorm::{Problem, SavedMut, SavedRef, Scalar, Tag, View, ViewMut};
 use batchnorm_core::with_element;
 
 use super::{Calls, Contender, Prepared, Program, Role, Sequence};
 use crate::arena::Memory;
-use crate::job::{EPSILON, Job, Layer};
+use crate::job::{EPSILON, Job, Layer, Place};
 use crate::row::{Epilogue, Pass, Row, Variation};
 
 mod allocating;
@@ -34,6 +34,16 @@ pub struct Ours<'m> {
     /// `None` until forward has run.
     saved: Option<Saved>,
     batches: u64,
+    /// On a device, what stands for those two.
+    lent: Option<Lent>,
+}
+
+/// A device's memory for the batch counter and the attachment.
+#[derive(Debug)]
+pub(crate) struct Lent {
+    pub(crate) batches: *mut u64,
+    pub(crate) attachment: *mut [u8],
+    pub(crate) tag: Tag,
 }
 
 /// A layer's buffers, each at the index of its [`Arg`].
@@ -41,15 +51,16 @@ pub struct Ours<'m> {
 struct Buffers<'m> {
     memory: Vec<(*mut u8, usize, DType)>,
     layouts: Vec<Layout>,
+    device: Device,
     mapping: PhantomData<&'m Memory>,
 }
 
-impl<'m> Buffers<'m> {
-    fn new(layer: &Layer, memory: &'m Memory) -> Result<Self> {
+impl Buffers<'_> {
+    fn new(layer: &Layer, device: Device, address: impl Fn(Place) -> *mut u8) -> Result<Self> {
         let bind = |&arg: &Arg| {
             let dtype = layer.row.dtype_of(arg);
             match layer.place(arg) {
-                Some(place) => (memory.address(place), place.bytes / dtype.size(), dtype),
+                Some(place) => (address(place), place.bytes / dtype.size(), dtype),
                 None => (std::ptr::null_mut(), 0, dtype),
             }
         };
@@ -57,6 +68,7 @@ impl<'m> Buffers<'m> {
         Ok(Self {
             memory: Arg::ALL.iter().map(bind).collect(),
             layouts: layouts.collect::<Result<_, _>>()?,
+            device,
             mapping: PhantomData,
         })
     }
@@ -64,13 +76,13 @@ impl<'m> Buffers<'m> {
     fn read(&self, arg: Arg) -> Buffer<'_> {
         let (address, len, dtype) = self.memory[arg as usize];
         // SAFETY: it is mapped for `'m`, and no op here both reads and writes a buffer.
-        unsafe { Buffer::from_raw_parts(address, len, dtype, Device::Host) }
+        unsafe { Buffer::from_raw_parts(address, len, dtype, self.device) }
     }
 
     fn write(&self, arg: Arg) -> BufferMut<'_> {
         let (address, len, dtype) = self.memory[arg as usize];
         // SAFETY: it is mapped for `'m`, and no op here names a buffer that it writes twice.
-        unsafe { BufferMut::from_raw_parts(address, len, dtype, Device::Host) }
+        unsafe { BufferMut::from_raw_parts(address, len, dtype, self.device) }
     }
 
     fn view(&self, arg: Arg) -> batchnorm::Result<View<'_>> {
@@ -84,8 +96,18 @@ impl<'m> Buffers<'m> {
 
 impl<'m> Ours<'m> {
     fn bind(layer: &Layer, memory: &'m Memory) -> Result<Self> {
-        let (row, buffers) = (layer.row.clone(), Buffers::new(layer, memory)?);
-        Ok(Self { row, buffers, saved: None, batches: 0 })
+        Self::on_device(layer, Device::Host, |place| memory.address(place), None)
+    }
+
+    /// Binds buffers on any device. They, and what is lent, must last as long as it is used.
+    pub(crate) fn on_device(
+        layer: &Layer,
+        device: Device,
+        address: impl Fn(Place) -> *mut u8,
+        lent: Option<Lent>,
+    ) -> Result<Self> {
+        let (row, buffers) = (layer.row.clone(), Buffers::new(layer, device, address)?);
+        Ok(Self { row, buffers, saved: None, batches: 0, lent })
     }
 
     /// The problem of a layer's row, without running anything.
@@ -100,7 +122,7 @@ impl<'m> Ours<'m> {
             DResidual, DScale, DShift, Dx, Dy, Mean, Residual, RunningMean, RunningVariance,
         };
         use Arg::{Scale, Shift, Variance, X, Y};
-        let Self { row, buffers, saved, batches } = self;
+        let Self { row, buffers, saved, batches, lent } = self;
         let in_place = row.variation == Some(Variation::InPlace) && pass == row.pass;
         let (mean, variance) = (buffers.read(Mean), buffers.read(Variance));
         let dy = || match in_place {
@@ -118,11 +140,42 @@ impl<'m> Ours<'m> {
                 let running =
                     Running::new(buffers.write(RunningMean), buffers.write(RunningVariance));
                 let op = Op::forward(buffers.view(X)?, buffers.view_mut(Y)?);
-                op.update(running.batches(batches)).save(saved.get_or_insert_default())
+                match lent {
+                    None => op.update(running.batches(batches)).save(saved.get_or_insert_default()),
+                    Some(Lent { batches, attachment: bytes, tag }) => {
+                        // SAFETY: both are on the device, and for this op alone.
+                        let [batches, bytes] = unsafe {
+                            [
+                                (batches.cast(), 1, Scalar::U64),
+                                (bytes.cast(), bytes.len(), Scalar::U8),
+                            ]
+                            .map(|(at, len, it)| {
+                                BufferMut::from_raw_parts(at, len, it, buffers.device)
+                            })
+                        };
+                        let saved =
+                            SavedMut::lent_with_attachment(buffers.write(Arg::Saved), bytes, tag);
+                        op.update(running.batches(batches)).save(saved)
+                    }
+                }
             }
             Pass::Backward => {
-                // Only `problem` comes here before forward. Lent statistics pass validation unread.
-                let lent = || SavedRef::lent(buffers.read(Arg::Saved));
+                // On the host, only `problem` lends statistics. They pass validation unread.
+                let lent = || match *lent {
+                    None => SavedRef::lent(buffers.read(Arg::Saved)),
+                    Some(Lent { attachment: bytes, tag, .. }) => {
+                        // SAFETY: it is on the device, and this op only reads it.
+                        let bytes = unsafe {
+                            Buffer::from_raw_parts(
+                                bytes.cast(),
+                                bytes.len(),
+                                Scalar::U8,
+                                buffers.device,
+                            )
+                        };
+                        SavedRef::lent_with_attachment(buffers.read(Arg::Saved), bytes, tag)
+                    }
+                };
                 Op::backward(buffers.view(X)?, dy()?, saved.as_ref().map_or_else(lent, Into::into))
             }
             Pass::FrozenBackward => Op::frozen_backward(buffers.view(X)?, dy()?, mean, variance),
