@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{onednn, python};
+use crate::{gpu, onednn, python};
 
 /// Times the library beside its peers. `cargo xtask bench --help` lists the options.
 #[derive(clap::Args)]
@@ -17,8 +17,10 @@ pub(crate) struct Bench {
 impl Bench {
     pub(crate) fn run(&self, sh: &Shell) -> Result<()> {
         let options = &self.options;
-        let package = &["--release", "--package", "batchnorm-bench", "--features", "onednn"];
-        onednn::provide(sh)?;
+        let on_gpu = options.iter().any(|option| option == "cuda" || option == "--device=cuda");
+        let feature = if on_gpu { "cuda" } else { "onednn" };
+        let package = &["--release", "--package", "batchnorm-bench", "--features", feature];
+        if on_gpu { gpu::provide(sh) } else { onednn::provide(sh) }?;
         cmd!(sh, "cargo build {package...}").run()?;
         let bench = || cmd!(sh, "cargo run --quiet {package...} -- {options...}").quiet();
         if !options.iter().any(|option| option == "-h" || option == "--help") {

@@ -4,6 +4,7 @@ mod bench;
 mod conda;
 mod examples;
 mod features;
+mod gpu;
 mod onednn;
 mod paths;
 mod python;
@@ -18,6 +19,7 @@ use xshell::Shell;
 #[command(bin_name = "cargo xtask")]
 enum Command {
     Test(test::Test),
+    TestGpu(gpu::TestGpu),
     Bench(bench::Bench),
     BenchTorch(pytorch::Bench),
     Onednn(onednn::OneDnn),
@@ -29,6 +31,7 @@ fn main() -> anyhow::Result<()> {
     sh.change_dir(paths::workspace()?);
     match command {
         Command::Test(test) => test.run(&sh),
+        Command::TestGpu(test) => test.run(&sh),
         Command::Bench(bench) => bench.run(&sh),
         Command::BenchTorch(bench) => bench.run(&sh),
         Command::Onednn(onednn) => onednn.run(&sh),

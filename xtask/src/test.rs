@@ -3,12 +3,17 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{examples, features, onednn, python, pytorch};
+use crate::{examples, features, gpu, onednn, python, pytorch};
 
 /// The features that the lints, the docs and the tests all build with, as `package/feature`.
 /// Compiling is most of a run's time, and every further set of features compiles again.
-const FEATURES: &[&str] =
-    &["batchnorm/onednn", "batchnorm-bench/onednn", "batchnorm/ndarray", "batchnorm/safetensors"];
+const FEATURES: &[&str] = &[
+    "batchnorm/onednn",
+    "batchnorm-bench/onednn",
+    "batchnorm/ndarray",
+    "batchnorm/safetensors",
+    "batchnorm-bench/cuda",
+];
 
 /// Checks formatting, lints, types and docs, and runs the tests.
 #[derive(clap::Args)]
@@ -24,6 +29,7 @@ impl Test {
         cmd!(sh, "cargo fmt --all --check").run()?;
         lint_python(sh)?;
         onednn::provide(sh)?;
+        gpu::provide(sh)?;
 
         let features = [FEATURES, examples::mpi_feature(sh).as_slice()].concat().join(",");
         let all = &["--locked", "--workspace", "--features", &features];
