@@ -38,7 +38,7 @@ struct Options {
     #[arg(long, group = "rows")]
     extras: bool,
     /// Time synchronised, masked and recalibrating calls beside plain ones, in this process.
-    #[arg(long, group = "rows", conflicts_with_all = ["json", "chart", "contenders", "isa"])]
+    #[arg(long, group = "rows", conflicts_with_all = ["json", "chart", "contenders", "isa", "device"])]
     statistics: bool,
     /// Time nothing: report and draw the run that --json saved here.
     #[arg(long, value_name = "FILE", group = "rows")]
