@@ -85,7 +85,9 @@ impl Schedule {
             None => (Sharing::EachStep, load.shared_group(), load.workers),
         };
         let group = group.min(channels.next_multiple_of(tiling.quantum));
-        let uncached = traffic > caches.shared_by(load.workers);
+        let shared = caches.shared_by(load.workers);
+        let uncached =
+            traffic > shared && load.bytes_of(channels) as f64 > shared as f64 * STREAM_FILL;
         // Prefetching a larger group would push out the one that is being written.
         let is_small = load.bytes_of(group) <= caches.private;
         let prefetch_next_group = load.sweeps_twice

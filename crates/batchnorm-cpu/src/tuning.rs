@@ -92,7 +92,7 @@ pub(crate) const GROUP_DIVISOR: usize = 8;
 
 /// The input bytes of a task. Smaller ones finish together and follow the cache more closely
 /// backwards; each costs a hand-out and restarts the prefetches.
-pub(crate) const TASK_BYTES: usize = 512 << 10;
+pub(crate) const TASK_BYTES: usize = 516 << 10;
 
 /// A worker's share is one task if it reads at most this fraction of a private cache.
 pub(crate) const SMALL_SHARE_DIVISOR: usize = 2;
@@ -112,8 +112,16 @@ pub(crate) const GROUP_IMBALANCE: f64 = 1.15;
 /// How far ahead a sequential read prefetches: the bytes in flight that hide memory latency.
 pub(crate) const PREFETCH_BYTES: usize = 4096;
 
-/// Runs up to this long prefetch the next run instead of their own continuation.
-pub(crate) const SHORT_RUN_BYTES: usize = 32 << 10;
+/// The same beside wide tables, which more would push out of the first-level cache.
+pub(crate) const CROWDED_PREFETCH_BYTES: usize = 1536;
+
+/// Runs up to this long prefetch the next run instead of their own continuation. That covers each
+/// run's start, but holds a whole run of every tensor in the first-level cache.
+pub(crate) const SHORT_RUN_BYTES: usize = 16 << 10;
+
+/// Outputs are streamed if the inputs alone fill this much of the shared cache, and all tensors
+/// overflow it. Below that, most ordinary stores still hit the cache, which is faster than memory.
+pub(crate) const STREAM_FILL: f64 = 2.0 / 3.0;
 
 /// Shorter runs are not streamed: the partly written cache lines at their ends cost too much.
 pub(crate) const MIN_STREAM_BYTES: usize = 1024;

@@ -12,7 +12,7 @@ use crate::simd::STREAM_ALIGN;
 use crate::staging::{Packed, Repack};
 use crate::sweep::{Strip, Sweep};
 use crate::tiling::Region;
-use crate::tuning::{MIN_STREAM_BYTES, PREFETCH_BYTES, ROW_BLOCK, SHORT_RUN_BYTES};
+use crate::tuning::*;
 
 pub(crate) struct Visit<'a> {
     pub(crate) sweep: &'a Sweep<'a>,
@@ -54,7 +54,12 @@ impl Visit<'_> {
                 continue;
             }
             let mut operand = self.direct_operand(tensor, row_offsets[tensor]);
-            operand.ahead = self.prefetch_distance(&operand, &tile);
+            operand.ahead =
+                match tensor == Arg::Y && access == Access::Read && mode.gate_bits.is_some() {
+                    // Only each run's partial vector is read, so the next one is a row away.
+                    true => operand.row_stride,
+                    false => self.prefetch_distance(&operand, &tile),
+                };
             store.stream = access == Access::Write && self.streams(tensor, &operand, &tile);
             tile.operands[tensor] = operand;
         }
@@ -176,7 +181,11 @@ impl Visit<'_> {
     /// How far ahead of an access lies what the kernel will reach a memory latency later.
     fn prefetch_distance(&self, operand: &Operand, tile: &Tile) -> usize {
         let size = self.recipe().dtype.size();
-        let near = PREFETCH_BYTES / size;
+        // Wide tables leave the first-level cache little room for lines that wait to be used.
+        let crowded = self.recipe().tiling.family == Family::Interleaved
+            && tile.len > MAX_COLUMNS / 2
+            && self.sweep.step == Step::GradApply;
+        let near = if crowded { CROWDED_PREFETCH_BYTES } else { PREFETCH_BYTES } / size;
         let rows_ahead = |run: usize, block| {
             near.div_ceil(run).next_multiple_of(block).wrapping_mul(operand.row_stride)
         };

@@ -78,14 +78,16 @@ fn traits(Choice { step, tile, mode, .. }: Choice) -> u8 {
 ///
 /// The call must have the traits.
 #[inline(always)]
-unsafe fn specialised(traits: u8, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
+unsafe fn specialised(traits: u8, step: Step, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
     if traits == ANY {
         return (*tile, *mode);
     }
     let has = |flag: u8| traits & flag != 0;
-    let operands = PerTensor::from_fn(|arg| Operand {
-        address: tile.operands[arg].address,
-        ..tile.operands[Arg::X]
+    let operands = PerTensor::from_fn(|arg| {
+        let (own, x) = (tile.operands[arg], tile.operands[Arg::X]);
+        // Beside gate bits, backward reads little of `y`, and prefetches it in a way of its own.
+        let ahead = if arg == Arg::Y && step != Step::Apply { own.ahead } else { x.ahead };
+        Operand { address: own.address, ahead, ..x }
     });
     let store = |arg| Store {
         wanted: arg != Arg::DResidual || has(RESIDUAL),
@@ -116,7 +118,7 @@ macro_rules! kernels {
                 unsafe fn run<S: Math<F>>(simd: S, tile: &Tile, mode: &Mode) {
                     // SAFETY: the caller's.
                     unsafe {
-                        let (tile, mode) = specialised(TRAITS, tile, mode);
+                        let (tile, mode) = specialised(TRAITS, Step::$step, tile, mode);
                         if PLANAR {
                             planar::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
                         } else {
