@@ -61,9 +61,15 @@ fn conforms_on_three_threads() {
 }
 
 #[test]
-#[ignore = "it takes minutes on a busy machine, and gigabytes"]
-fn conforms_on_the_default_threads_and_huge_tensors() {
-    subject(&OneDnn::new()).run(&[Group::DEFAULT, &[Group::Huge]].concat()).assert_passed();
+#[ignore = "it takes seconds on idle cores, but many minutes on busy ones"]
+fn conforms_on_the_default_threads() {
+    subject(&OneDnn::new()).run(Group::DEFAULT).assert_passed();
+}
+
+#[test]
+#[ignore = "it takes gigabytes"]
+fn conforms_on_huge_tensors() {
+    subject(&OneDnn::new()).run(&[Group::Huge]).assert_passed();
 }
 
 /// oneDNN and OpenMP read their variables once, so each setting gets a process.
