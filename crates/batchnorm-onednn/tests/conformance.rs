@@ -61,7 +61,7 @@ fn conforms_on_three_threads() {
 }
 
 #[test]
-#[ignore = "it takes seconds on idle cores, but many minutes on busy ones"]
+#[ignore = "it takes minutes whenever two spinning OpenMP threads share a core"]
 fn conforms_on_the_default_threads() {
     subject(&OneDnn::new()).run(Group::DEFAULT).assert_passed();
 }
