@@ -67,7 +67,8 @@ impl Overhead {
 #[derive(Debug)]
 struct Repeating<T>(T);
 
-impl Backend for Repeating<Native> {
+// SAFETY: it wraps the kernel that the native backend makes for the same problem.
+unsafe impl Backend for Repeating<Native> {
     fn name(&self) -> &'static str {
         self.0.name()
     }

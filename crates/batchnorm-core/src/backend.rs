@@ -6,7 +6,12 @@ use std::hash::{BuildHasher, Hash};
 use crate::{Call, Problem, Reason, Result};
 
 /// An implementation of batch norm that takes some problems and refuses the others.
-pub trait Backend: Debug + Send + Sync {
+///
+/// # Safety
+///
+/// [`Self::kernel`] must return a kernel that was made for exactly the problem it was given, since
+/// [`Plan`](crate::Plan) runs it on that problem's memory.
+pub unsafe trait Backend: Debug + Send + Sync {
     /// The name that selects it, such as `native`.
     fn name(&self) -> &'static str;
 

@@ -38,7 +38,8 @@ impl Probe {
     }
 }
 
-impl Backend for Probe {
+// SAFETY: its kernel takes the problem from each call.
+unsafe impl Backend for Probe {
     fn name(&self) -> &'static str {
         "probe"
     }

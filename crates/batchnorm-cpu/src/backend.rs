@@ -57,7 +57,8 @@ impl Default for Native {
     }
 }
 
-impl Backend for Native {
+// SAFETY: each kernel is made from the problem given.
+unsafe impl Backend for Native {
     fn name(&self) -> &'static str {
         NAME
     }

@@ -41,7 +41,8 @@ impl Cuda {
     }
 }
 
-impl Backend for Cuda {
+// SAFETY: each kernel is made from the problem given.
+unsafe impl Backend for Cuda {
     fn name(&self) -> &'static str {
         NAME
     }

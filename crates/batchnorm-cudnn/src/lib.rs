@@ -40,7 +40,8 @@ impl Cudnn {
     }
 }
 
-impl Backend for Cudnn {
+// SAFETY: each kernel is made from the problem given.
+unsafe impl Backend for Cudnn {
     fn name(&self) -> &'static str {
         NAME
     }

@@ -95,7 +95,8 @@ impl Default for OneDnn {
     }
 }
 
-impl Backend for OneDnn {
+// SAFETY: each kernel is made from the problem given.
+unsafe impl Backend for OneDnn {
     fn name(&self) -> &'static str {
         NAME
     }

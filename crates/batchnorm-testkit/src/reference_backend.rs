@@ -15,7 +15,8 @@ use crate::reference::{Blend, Channel, settle_remainder};
 #[derive(Clone, Copy, Debug)]
 pub struct ReferenceBackend;
 
-impl Backend for ReferenceBackend {
+// SAFETY: its kernel takes the problem from each call.
+unsafe impl Backend for ReferenceBackend {
     fn name(&self) -> &'static str {
         "reference"
     }

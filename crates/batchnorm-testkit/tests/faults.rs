@@ -8,7 +8,8 @@ use batchnorm_testkit::{Group, Hazard, ReferenceBackend, Report, Subject};
 #[derive(Clone, Copy, Debug)]
 struct Faulty(fn(&Tampered));
 
-impl Backend for Faulty {
+// SAFETY: its kernel takes the problem from each call.
+unsafe impl Backend for Faulty {
     fn name(&self) -> &'static str {
         "faulty"
     }

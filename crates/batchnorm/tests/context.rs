@@ -18,7 +18,8 @@ use batchnorm_testkit::{ReferenceBackend, ordinary};
 #[derive(Debug)]
 struct Picky;
 
-impl Backend for Picky {
+// SAFETY: it wraps the kernel that the native backend makes for the same problem.
+unsafe impl Backend for Picky {
     fn name(&self) -> &'static str {
         "picky"
     }
