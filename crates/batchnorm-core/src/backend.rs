@@ -54,7 +54,8 @@ pub trait Kernel: Debug + Send + Sync {
     }
 
     /// Computes the call, running update included. On the host, [`Plan`](crate::Plan) counts the
-    /// batch afterwards; on a device the kernel does. Empty tensors come here too.
+    /// batch afterwards; on a device the kernel does. Empty tensors come here too, if
+    /// there is a per-channel output.
     ///
     /// # Safety
     ///

@@ -6,8 +6,8 @@ use std::sync::Arc;
 use crate::op::Receiver;
 use crate::saved::Origin;
 use crate::validate::check_memory;
+use crate::{Access, Problem, Reason, Result, Scalar, Tag};
 use crate::{Arg, Attached, Attachment, Backend, Buffer, BufferMut, Call, Invalid, Kernel, Op};
-use crate::{Problem, Reason, Result, Scalar, Tag};
 
 /// The alignment of the scratch that a kernel sees. Callers may lend any bytes: a plan asks for
 /// enough to align them.
@@ -60,6 +60,7 @@ impl Plan {
             return Err(Reason::Argument(padding).from_backend(backend.name()));
         }
         let kernel = backend.kernel(problem)?;
+        let kernel = if writes_nothing(problem) { Box::new(Idle) } else { kernel };
         let scratch_bytes = match kernel.scratch_bytes() {
             0 => 0,
             bytes => bytes.saturating_add(SCRATCH_ALIGN - 1),
@@ -164,6 +165,31 @@ impl Plan {
             }
             _ => Ok(null_mut()),
         }
+    }
+}
+
+/// No buffer bounds the other dimensions of such a problem, so no kernel may loop over them.
+fn writes_nothing(problem: &Problem) -> bool {
+    let is_written = |&arg: &Arg| problem.access(arg).is_some_and(|it| it != Access::Read);
+    problem.x().is_empty()
+        && (problem.channels() == 0 || !Arg::ALL[Arg::TENSORS.len()..].iter().any(is_written))
+}
+
+/// Stands in for the kernel of a problem that writes nothing.
+#[derive(Debug)]
+struct Idle;
+
+impl Kernel for Idle {
+    fn description(&self) -> String {
+        "nothing to do".into()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+
+    unsafe fn run(&self, _: &Call) -> Result<Attached> {
+        Ok(Attached::No)
     }
 }
 
