@@ -74,9 +74,32 @@ impl Checkpoint {
         let keys = names.keys(prefix);
         let first = keys.iter().find_map(|key| self.header.info(key));
         let channels = first.map_or(0, |info| info.shape.iter().product());
-        let mut layer = BatchNorm::with_config(channels, config);
-        layer.load(self, prefix, names)?;
-        Ok(layer)
+        // An empty layer only says which arrays there are, so the file decides no allocation here.
+        let like = BatchNorm::with_config(0, config);
+        at(&self.path, || self.layer_like(&like, prefix, names, |_| channels))
+    }
+
+    /// A layer with the options of `like`. `len` turns the length of its arrays into the new one.
+    fn layer_like<P: Param>(
+        &self,
+        like: &BatchNorm<P>,
+        prefix: &str,
+        names: Names,
+        len: impl Fn(usize) -> usize,
+    ) -> Result<BatchNorm<P>, Fault> {
+        let (keys, old) = (names.keys(prefix), like.arrays());
+        let array = |index: usize| self.array(&keys[index], old[index].map(|old| len(old.len())));
+        let fixes_gamma = names == Names::MXNET && like.scale.is_none();
+        let (scale, shift) = (if fixes_gamma { None } else { array(0)? }, array(1)?);
+        let batches = self.batches(names.batches_key(prefix))?;
+        let running = Option::zip(array(2)?, array(3)?).map(|(mean, variance)| RunningStatistics {
+            mean,
+            variance,
+            batches,
+        });
+        let loaded = BatchNorm { scale, shift, running, ..*like };
+        loaded.check_keyed(keys)?;
+        Ok(loaded)
     }
 
     fn info(&self, key: &str) -> Result<&TensorInfo, Fault> {
@@ -85,7 +108,8 @@ impl Checkpoint {
 
     fn bytes(&self, info: &TensorInfo) -> Result<Vec<u8>, Fault> {
         let (start, end) = info.data_offsets;
-        let mut bytes = vec![0; end - start];
+        let mut bytes = reserve(end - start)?;
+        bytes.resize(end - start, 0);
         let mut file = self.file.lock().unwrap_or_else(PoisonError::into_inner);
         file.seek(SeekFrom::Start(self.data_start + start as u64))?;
         file.read_exact(&mut bytes)?;
@@ -102,8 +126,12 @@ impl Checkpoint {
                 Err(Fault::Value { key: key.to_owned(), index, expected, actual })
             }
         };
-        let values = widen(info.dtype, &self.bytes(info)?).ok_or_else(wrong_type)?;
-        values.into_iter().enumerate().map(round).collect()
+        let widen = widener(info.dtype).ok_or_else(wrong_type)?;
+        let mut values = reserve(info.shape.iter().product())?;
+        for value in self.bytes(info)?.chunks(info.dtype.bitsize() / 8).map(widen).enumerate() {
+            values.push(round(value)?);
+        }
+        Ok(values)
     }
 
     fn check_shape(&self, key: &str, expected: &[usize]) -> Result<(), Fault> {
@@ -114,11 +142,9 @@ impl Checkpoint {
     }
 
     /// The tensor that replaces one of a layer's arrays, if the layer has that array.
-    fn array<P: Param>(&self, key: &str, old: Option<&Vec<P>>) -> Result<Option<Vec<P>>, Fault> {
-        match old {
-            Some(old) => {
-                self.check_shape(key, &[old.len()]).and_then(|()| self.floats(key)).map(Some)
-            }
+    fn array<P: Param>(&self, key: &str, len: Option<usize>) -> Result<Option<Vec<P>>, Fault> {
+        match len {
+            Some(len) => self.check_shape(key, &[len]).and_then(|()| self.floats(key)).map(Some),
             // To drop it would give another function than the one that was saved.
             None if self.header.info(key).is_some() => Err(Fault::Unexpected { key: key.into() }),
             None => Ok(None),
@@ -133,8 +159,8 @@ impl Checkpoint {
             self.check_shape(&key, &[])?;
         }
         let actual = match info.dtype {
-            Dtype::I64 => decode(&self.bytes(info)?, |bytes| i64::from_le_bytes(bytes) as f64)[0],
-            Dtype::I32 => decode(&self.bytes(info)?, i32::from_le_bytes)[0],
+            Dtype::I64 => i64::from_le_bytes(array(&self.bytes(info)?)) as f64,
+            Dtype::I32 => i32::from_le_bytes(array(&self.bytes(info)?)).into(),
             _ => self.floats(&key)?[0],
         };
         match actual >= 0.0 {
@@ -153,18 +179,7 @@ impl<P: Param> BatchNorm<P> {
         prefix: &str,
         names: Names,
     ) -> Result<(), CheckpointError> {
-        *self = at(&checkpoint.path, || {
-            let (keys, old) = (names.keys(prefix), self.arrays());
-            let array = |index: usize| checkpoint.array(&keys[index], old[index]);
-            let fixes_gamma = names == Names::MXNET && self.scale.is_none();
-            let (scale, shift) = (if fixes_gamma { None } else { array(0)? }, array(1)?);
-            let batches = checkpoint.batches(names.batches_key(prefix))?;
-            let running = Option::zip(array(2)?, array(3)?)
-                .map(|(mean, variance)| RunningStatistics { mean, variance, batches });
-            let loaded = Self { scale, shift, running, ..*self };
-            loaded.check_keyed(keys)?;
-            Ok(loaded)
-        })?;
+        *self = at(&checkpoint.path, || checkpoint.layer_like(self, prefix, names, |len| len))?;
         Ok(())
     }
 }
@@ -194,24 +209,31 @@ fn read_header(file: &mut File) -> Result<(Metadata, u64), Fault> {
     }
 }
 
-/// The values of a floating-point tensor.
-fn widen(dtype: Dtype, bytes: &[u8]) -> Option<Vec<f64>> {
+/// Room for `len` values, where the file says how many.
+fn reserve<T>(len: usize) -> std::io::Result<Vec<T>> {
+    let mut values = Vec::new();
+    values.try_reserve_exact(len)?;
+    Ok(values)
+}
+
+/// What reads one value of a floating-point type from its bytes.
+fn widener(dtype: Dtype) -> Option<fn(&[u8]) -> f64> {
     Some(match dtype {
-        Dtype::F64 => decode(bytes, f64::from_le_bytes),
-        Dtype::F32 => decode(bytes, f32::from_le_bytes),
-        Dtype::F16 => decode(bytes, f16::from_le_bytes),
-        Dtype::BF16 => decode(bytes, bf16::from_le_bytes),
+        Dtype::F64 => |bytes| f64::from_le_bytes(array(bytes)),
+        Dtype::F32 => |bytes| f32::from_le_bytes(array(bytes)).into(),
+        Dtype::F16 => |bytes| f16::from_le_bytes(array(bytes)).into(),
+        Dtype::BF16 => |bytes| bf16::from_le_bytes(array(bytes)).into(),
         // The upper byte of an f16.
-        Dtype::F8_E5M2 => decode(bytes, |[byte]| f16::from_le_bytes([0, byte])),
+        Dtype::F8_E5M2 => |bytes| f16::from_le_bytes([0, bytes[0]]).into(),
         // An f16 with one exponent bit fewer, so that its bias is lower by 8. It has no infinity.
-        Dtype::F8_E4M3 => decode(bytes, |[byte]| match u16::from(byte) {
+        Dtype::F8_E4M3 => |bytes| match u16::from(bytes[0]) {
             0x7f | 0xff => f64::NAN,
             bits => f16::from_bits((bits & 0x80) << 8 | (bits & 0x7f) << 7).to_f64() * 256.0,
-        }),
+        },
         _ => return None,
     })
 }
 
-fn decode<const N: usize, T: Into<f64>>(bytes: &[u8], value: fn([u8; N]) -> T) -> Vec<f64> {
-    bytes.as_chunks().0.iter().map(|&bytes| value(bytes).into()).collect()
+fn array<const N: usize>(bytes: &[u8]) -> [u8; N] {
+    bytes.try_into().expect("the header's sizes are checked against its types")
 }
