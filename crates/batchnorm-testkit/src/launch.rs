@@ -81,7 +81,7 @@ impl<'a> Launch<'a> {
     }
 
     fn upload(&mut self, arg: Arg, image: Image) {
-        let mut allocation = self.memory.allocate(image.whole.len());
+        let mut allocation = self.memory.allocate_around(image.whole.len(), image.range.clone());
         allocation.upload(0, &image.whole);
         self.allocations.insert(arg, allocation);
         self.before.images.insert(arg, image);

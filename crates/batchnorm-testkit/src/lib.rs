@@ -18,6 +18,8 @@ mod case;
 mod contract;
 mod data;
 mod differences;
+#[cfg(unix)]
+mod fenced;
 mod groups;
 mod image;
 mod inputs;
@@ -32,8 +34,10 @@ mod trial;
 pub use audit::{Audit, Discrepancy};
 pub use contract::Tolerance;
 pub use data::ordinary;
+#[cfg(unix)]
+pub use fenced::{Fence, Fenced};
 pub use groups::Group;
 pub use memory::{Allocation, HostMemory, Memory};
 pub use reference_backend::ReferenceBackend;
-pub use report::{Report, skip};
+pub use report::{Report, number, skip};
 pub use subject::{Accuracy, Hazard, Subject};

@@ -1,6 +1,7 @@
 //! The memory that a subject's calls run in.
 
 use std::fmt::Debug;
+use std::ops::Range;
 
 use batchnorm_core::{Device, SCRATCH_ALIGN, Stream};
 
@@ -16,16 +17,23 @@ pub trait Memory: Debug {
 
     /// That many bytes, with any content.
     fn allocate(&self, bytes: usize) -> Box<dyn Allocation + '_>;
+
+    /// Like [`Self::allocate`], where calls may touch only the bytes of `argument`. The rest need
+    /// only be there for [`Allocation::upload`] and [`Allocation::download`], and the argument need
+    /// only be aligned for its values.
+    fn allocate_around(&self, bytes: usize, _argument: Range<usize>) -> Box<dyn Allocation + '_> {
+        self.allocate(bytes)
+    }
 }
 
 /// Bytes on a device.
 ///
 /// # Safety
 ///
-/// [`Self::address`] must stay the same, and point to the bytes that were asked for, which nothing
+/// [`Self::address`] must stay the same, and lead to the bytes that calls may touch, which nothing
 /// else uses until this is dropped.
 pub unsafe trait Allocation {
-    /// Its first byte, aligned to [`SCRATCH_ALIGN`].
+    /// Its first byte, which [`Memory::allocate`] aligns to [`SCRATCH_ALIGN`].
     fn address(&self) -> *mut u8;
 
     /// Copies `bytes` in at `offset`, ahead of any later call.

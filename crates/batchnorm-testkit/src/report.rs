@@ -63,3 +63,14 @@ pub fn skip(what: impl fmt::Display) {
     use std::io::Write;
     writeln!(std::io::stderr(), "skipped {what}").expect("standard error is open");
 }
+
+/// The number in an environment variable that steers a test, or `default` if it is not set.
+///
+/// # Panics
+///
+/// If it holds anything else.
+pub fn number<T: std::str::FromStr>(variable: &str, default: T) -> T {
+    let parse =
+        |text: String| text.parse().unwrap_or_else(|_| panic!("{variable} is not a number"));
+    batchnorm_core::setting(variable).map_or(default, parse)
+}

@@ -9,7 +9,7 @@ use rand::{RngExt, SeedableRng};
 use crate::case::{Arrangement, Case, Handover, Mode};
 use crate::data::Rng;
 use crate::trial::Trial;
-use crate::{Group, HostMemory, Memory, Report, Tolerance, beyond, groups};
+use crate::{Group, HostMemory, Memory, Report, Tolerance, beyond, groups, number};
 
 /// A kind of input on which a backend may [declare](Subject::deviates) that it misses its tolerance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -122,17 +122,17 @@ impl<'a> Subject<'a> {
     }
 
     /// Runs every case of `groups`, whatever fails. `BATCHNORM_SEED` changes all their random choices
-    /// from those of seed 0.
+    /// from those of seed 0, and `BATCHNORM_SAMPLE=n` runs only about one case in `n`.
     pub fn run(&self, groups: &[Group]) -> Report {
-        let variable = batchnorm_core::setting("BATCHNORM_SEED");
-        let seed = variable.map_or(0, |seed| seed.parse().expect("BATCHNORM_SEED is a number"));
+        let seed = number("BATCHNORM_SEED", 0);
+        let one_case_in = self.one_case_in * number("BATCHNORM_SAMPLE", 1);
         let mut report = Report::default();
         for &group in groups {
             let mut rng = Rng::seed_from_u64(seed);
             for mut case in group.cases(&mut rng) {
                 case.seed = rng.random::<u32>().into();
                 case.name = format!("{group:?}: {}", case.name);
-                if !rng.random_ratio(1, self.one_case_in) || case.len() > self.max_elements {
+                if !rng.random_ratio(1, one_case_in) || case.len() > self.max_elements {
                     report.skipped += 1;
                     continue;
                 }

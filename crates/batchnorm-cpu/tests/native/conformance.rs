@@ -31,6 +31,30 @@ fn portable() {
     conforms(Isa::Portable);
 }
 
+/// A kernel that reads past an argument kills the process here, even if it drops what it read.
+#[cfg(unix)]
+fn stays_within_its_arguments(groups: &[Group], one_case_in: u32) {
+    use batchnorm_testkit::Fence;
+    for native in crate::each_isa() {
+        for fence in [Fence::After, Fence::Before] {
+            Subject::new(&native).memory(&fence).sampled(one_case_in).run(groups).assert_passed();
+        }
+    }
+}
+
+#[test]
+#[cfg(unix)]
+fn a_sample_beside_guard_pages() {
+    stays_within_its_arguments(&[Group::Layouts, Group::Sizes, Group::Random], 8);
+}
+
+#[test]
+#[cfg(unix)]
+#[ignore = "runs the whole suite twice more"]
+fn everything_beside_guard_pages() {
+    stays_within_its_arguments(Group::DEFAULT, 1);
+}
+
 #[test]
 #[ignore = "needs 9 GB of memory"]
 fn huge() {
