@@ -12,17 +12,23 @@ use crate::{paths, python};
 /// `onednn ==3.13.4 omp_*`. It is downloaded on first use.
 pub(crate) fn prefix(sh: &Shell, spec: &str) -> Result<PathBuf> {
     let words = spec.split([' ', '=', '*', '_']).filter(|word| !word.is_empty());
-    let (cache, name) = (paths::cache()?, Vec::from_iter(words).join("-"));
+    prefix_of_all(sh, &Vec::from_iter(words).join("-"), &[spec.to_owned()])
+}
+
+/// Returns the prefix called `name`, with all of these packages in it.
+pub(crate) fn prefix_of_all(sh: &Shell, name: &str, specs: &[String]) -> Result<PathBuf> {
+    let cache = paths::cache()?;
     let lock = File::create(cache.join("conda.lock"))?;
     lock.lock()?;
 
     let prefix = cache.join(name);
     // Written last, so that an interrupted installation is taken up again.
     let done = prefix.join("installed");
-    if !done.exists() {
+    let wanted = specs.join("\n");
+    if !fs::read_to_string(&done).is_ok_and(|installed| installed == wanted) {
         let python = python::with(sh, &["conda"])?;
-        cmd!(sh, "{python} xtask/src/conda_install.py {prefix} {spec}").run()?;
-        fs::write(done, spec)?;
+        cmd!(sh, "{python} xtask/src/conda_install.py {prefix} {specs...}").run()?;
+        fs::write(done, wanted)?;
     }
     Ok(prefix)
 }

@@ -1,4 +1,4 @@
-"""Installs a conda-forge package, with what it depends on: conda_install.py PREFIX SPEC."""
+"""Installs conda-forge packages, with what they depend on: conda_install.py PREFIX SPEC..."""
 
 import asyncio
 import sys
@@ -6,8 +6,8 @@ import sys
 from rattler import VirtualPackage, install, solve
 
 
-async def main(prefix: str, spec: str) -> None:
-    records = await solve(["conda-forge"], [spec], virtual_packages=VirtualPackage.detect())
+async def main(prefix: str, *specs: str) -> None:
+    records = await solve(["conda-forge"], specs, virtual_packages=VirtualPackage.detect())
     await install(records, prefix)
 
 

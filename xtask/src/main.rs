@@ -5,10 +5,12 @@ mod conda;
 mod examples;
 mod features;
 mod gpu;
+mod machines;
 mod onednn;
 mod paths;
 mod python;
 mod pytorch;
+mod stress;
 mod test;
 
 use clap::Parser;
@@ -22,6 +24,7 @@ enum Command {
     TestGpu(gpu::TestGpu),
     Bench(bench::Bench),
     BenchTorch(pytorch::Bench),
+    Machines(machines::Machines),
     Onednn(onednn::OneDnn),
 }
 
@@ -34,6 +37,7 @@ fn main() -> anyhow::Result<()> {
         Command::TestGpu(test) => test.run(&sh),
         Command::Bench(bench) => bench.run(&sh),
         Command::BenchTorch(bench) => bench.run(&sh),
+        Command::Machines(machines) => machines.run(&sh),
         Command::Onednn(onednn) => onednn.run(&sh),
     }
 }

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{examples, features, gpu, onednn, python, pytorch};
+use crate::{examples, features, gpu, machines, onednn, python, pytorch, stress};
 
 /// The features that the lints, the docs and the tests all build with, as `package/feature`.
 /// Compiling is most of a run's time, and every further set of features compiles again.
@@ -43,6 +43,8 @@ impl Test {
         features::check(sh)?;
         pytorch::test(sh, all)?;
         if self.full {
+            stress::check_fully(sh, all)?;
+            machines::check_fully(sh)?;
             pytorch::test_fully(sh)?;
             onednn::check_fully(sh, all)?;
             features::check_slow(sh)?;
