@@ -1,6 +1,6 @@
 //! What can be wrong with a checkpoint.
 
-use std::path::{Path, PathBuf};
+use std::path::Path;
 
 use batchnorm_core::Invalid;
 
@@ -10,7 +10,7 @@ use batchnorm_core::Invalid;
 #[non_exhaustive]
 pub struct CheckpointError {
     /// The file.
-    pub path: PathBuf,
+    pub path: Box<Path>,
     /// What is wrong.
     pub fault: CheckpointFault,
 }
@@ -49,5 +49,5 @@ pub(super) fn at<T>(
     path: &Path,
     work: impl FnOnce() -> Result<T, CheckpointFault>,
 ) -> Result<T, CheckpointError> {
-    work().map_err(|fault| CheckpointError { path: path.to_owned(), fault })
+    work().map_err(|fault| CheckpointError { path: path.into(), fault })
 }

@@ -1,5 +1,4 @@
 //! Layers in safetensors files.
-#![cfg_attr(windows, allow(clippy::result_large_err, reason = "a path is a word longer there"))]
 
 mod error;
 mod names;
