@@ -18,7 +18,7 @@ use batchnorm_testkit::{ReferenceBackend, ordinary};
 #[derive(Debug)]
 struct Picky;
 
-// SAFETY: it wraps the kernel that the native backend makes for the same problem.
+// SAFETY: it passes on the kernel that the reference makes for the same problem.
 unsafe impl Backend for Picky {
     fn name(&self) -> &'static str {
         "picky"

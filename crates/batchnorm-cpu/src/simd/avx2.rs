@@ -7,14 +7,20 @@ use bytemuck::cast;
 use super::{Math, Registers, stream_pieces};
 
 #[derive(Clone, Copy)]
-pub(crate) struct Avx2(());
+pub(crate) struct Avx2 {
+    /// A byte shuffle. In each 128-bit lane: the low words of its four values, then their high words.
+    /// If the compiler saw it, it would turn the one shuffle into four.
+    split_words: [u8; 32],
+}
 
 impl Avx2 {
     /// # Safety
     ///
     /// The CPU must have the instructions.
-    pub(crate) const unsafe fn new() -> Self {
-        Self(())
+    #[inline(always)]
+    pub(crate) unsafe fn new() -> Self {
+        let lane = [0u8, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15];
+        std::hint::black_box(Self { split_words: cast([lane; 2]) })
     }
 
     /// Selects the whole 32-bit lanes in the first `bytes` of a register.
@@ -24,6 +30,17 @@ impl Avx2 {
         // SAFETY: `self` proves the instruction set.
         unsafe { _mm256_cmpgt_epi32(_mm256_set1_epi32((bytes / 4) as i32), lanes) }
     }
+}
+
+/// A constant that the compiler cannot see. It would join two mask extractions by a known shift into
+/// six vector instructions.
+#[inline(always)]
+fn opaque(mut value: i32) -> i32 {
+    // SAFETY: the assembly is a comment.
+    unsafe {
+        std::arch::asm!("/* {:e} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags))
+    };
+    value
 }
 
 /// Swaps the middle two quarters of a register, to undo or prepare a within-lane shuffle.
@@ -101,18 +118,17 @@ impl Registers for Avx2 {
 
     #[inline(always)]
     fn narrow_bf16(self, [low, high]: [__m256i; 2]) -> __m256i {
-        // In each 128-bit lane: the low words of its four values, then their high words.
-        let split = cast([[0u8, 1, 4, 5, 8, 9, 12, 13, 2, 3, 6, 7, 10, 11, 14, 15]; 2]);
+        let split = cast(self.split_words);
         // SAFETY: `self` proves the instruction set.
         unsafe {
             let (low, high) = (_mm256_shuffle_epi8(low, split), _mm256_shuffle_epi8(high, split));
             let (dropped, kept) =
                 (_mm256_unpacklo_epi64(low, high), _mm256_unpackhi_epi64(low, high));
-            // The carry out of `dropped + 0x7fff + odd`. An average adds one more, and keeps 17 bits.
-            let odd = _mm256_and_si256(kept, _mm256_set1_epi16(1));
-            let halved = _mm256_avg_epu16(dropped, _mm256_or_si256(odd, _mm256_set1_epi16(0x7ffe)));
-            let rounded = _mm256_add_epi16(kept, _mm256_srli_epi16::<15>(halved));
-            _mm256_permute4x64_epi64::<SWAP_MIDDLE>(rounded)
+            // An odd kept part tips a tie upwards. Flipping the top bit makes one half a signed zero.
+            let tipped = _mm256_or_si256(dropped, _mm256_and_si256(kept, _mm256_set1_epi16(1)));
+            let past_half = _mm256_xor_si256(tipped, _mm256_set1_epi16(i16::MIN));
+            let up = _mm256_cmpgt_epi16(past_half, _mm256_setzero_si256());
+            _mm256_permute4x64_epi64::<SWAP_MIDDLE>(_mm256_sub_epi16(kept, up))
         }
     }
 }
@@ -138,7 +154,7 @@ math! {
         exceeds(a, b) = _mm256_cmp_ps::<_CMP_NLE_UQ>(a, b);
         both(a, b) = _mm256_and_ps(a, b);
         select(mask, yes, no) = _mm256_blendv_ps(no, yes, mask);
-        pack(masks) = (_mm256_movemask_ps(masks[0]) | _mm256_movemask_ps(masks[1]) << 8) as u32;
+        pack(masks) = (_mm256_movemask_ps(masks[0]) | _mm256_movemask_ps(masks[1]).wrapping_mul(opaque(256))) as u32;
         unpack(bits) = {
             let bits = _mm256_set1_epi32(bits as i32);
             let low = _mm256_sllv_epi32(bits, cast([31, 30, 29, 28, 27, 26, 25, 24]));
