@@ -85,6 +85,6 @@ fn absent_gpus_and_memory_are_typed_errors() {
         };
         assert!(why.contains("no cuda:999"), "{why}");
         assert_eq!(gpu.zeros::<f32>(1 << 50).unwrap_err(), Error::OutOfMemory { bytes: 4 << 50 });
-        assert_eq!(gpu.upload::<f64>(&[]).unwrap().to_vec().unwrap(), []);
+        assert!(gpu.upload::<f64>(&[]).unwrap().to_vec().unwrap().is_empty());
     });
 }
