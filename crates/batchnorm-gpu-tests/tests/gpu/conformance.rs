@@ -88,7 +88,7 @@ fn our_kernels_keep_the_contract_on_every_case_that_fits() {
         run(gpu, &Cuda::new(), groups, |subject| subject);
         run(gpu, &in_teams(|_| {}), Group::DEFAULT, |subject| subject.max_elements(1 << 20));
         if machine == Machine::Emulated {
-            skip("its tensors of over 2^31 elements need a real GPU");
+            skip("its longest sums and its tensor of over 2^31 elements need a real GPU");
         }
     });
 }
