@@ -1,5 +1,7 @@
 //! `cargo xtask onednn`, and the parts of the other commands that concern oneDNN.
 
+use std::env::{join_paths, split_paths};
+use std::ffi::OsString;
 use std::path::{Path, PathBuf};
 
 use anyhow::{Result, ensure};
@@ -60,6 +62,14 @@ pub(crate) fn provide(sh: &Shell) -> Result<()> {
         sh.set_var("DNNL_ROOT", conda::prefix(sh, ONEDNN)?);
     }
     Ok(())
+}
+
+/// `LD_LIBRARY_PATH` for programs that have other C++ code than oneDNN's. A process has one C++
+/// library, and they would load the system's, which can be too old for a prebuilt oneDNN.
+pub(crate) fn library_path(sh: &Shell) -> Result<OsString> {
+    let onednn = sh.var_os("DNNL_ROOT").map(|root| PathBuf::from(root).join("lib"));
+    let others = sh.var_os("LD_LIBRARY_PATH");
+    Ok(join_paths(onednn.into_iter().chain(others.iter().flat_map(split_paths)))?)
 }
 
 /// The checks of `cargo xtask test --full`. `selection` is how its tests were built.

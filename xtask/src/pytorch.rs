@@ -1,13 +1,12 @@
 //! The Python package: its tests, and `cargo xtask bench-torch`.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
-use std::env::{join_paths, split_paths};
 use std::path::PathBuf;
 
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{paths, python};
+use crate::{onednn, paths, python};
 
 const PACKAGE: &str = "crates/batchnorm-py";
 pub(crate) const REQUIREMENTS: &str = "pytorch-tests";
@@ -35,12 +34,7 @@ pub(crate) fn test_fully(sh: &Shell) -> Result<()> {
 fn pytest(sh: &Shell, marks: &str) -> Result<()> {
     let (python, folder) = (python::with(sh, &[REQUIREMENTS])?, assemble(sh, "debug")?);
     let pytest = cmd!(sh, "{python} -m pytest --quiet -m {marks} {PACKAGE}");
-    // A process has one C++ library. PyTorch would load the system's, which can be too old for the
-    // oneDNN that this build of the extension links.
-    let onednn = sh.var_os("DNNL_ROOT").map(|root| PathBuf::from(root).join("lib"));
-    let others = sh.var_os("LD_LIBRARY_PATH");
-    let libraries = join_paths(onednn.into_iter().chain(others.iter().flat_map(split_paths)))?;
-    Ok(pytest.env("PYTHONPATH", folder).env("LD_LIBRARY_PATH", libraries).run()?)
+    Ok(pytest.env("PYTHONPATH", folder).env("LD_LIBRARY_PATH", onednn::library_path(sh)?).run()?)
 }
 
 /// Puts the Python source and a profile's extension together. Returns the folder to import from.

@@ -38,7 +38,9 @@ impl Test {
         // Apart from the other tests, because `ignore` on a doctest means that it cannot run.
         cmd!(sh, "cargo test {all...} --doc").run()?;
         let ignored = self.full.then_some("--include-ignored");
-        cmd!(sh, "cargo test {all...} --tests --no-fail-fast -- {ignored...}").run()?;
+        cmd!(sh, "cargo test {all...} --tests --no-fail-fast -- {ignored...}")
+            .env("LD_LIBRARY_PATH", onednn::library_path(sh)?)
+            .run()?;
         examples::check(sh, all)?;
         features::check(sh)?;
         pytorch::test(sh, all)?;
