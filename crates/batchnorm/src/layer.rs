@@ -130,6 +130,10 @@ impl<P: Param> BatchNorm<P> {
     }
 
     /// A layer with these options, or those of a [`Preset`].
+    ///
+    /// # Panics
+    ///
+    /// As `vec!` does, if there is no memory for this many channels.
     pub fn with_config(channels: usize, config: impl Into<Config>) -> Self {
         let config = config.into();
         let filled = |value| vec![P::from_f64(value); channels];
