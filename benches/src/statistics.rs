@@ -93,7 +93,7 @@ struct Layer<T: Element> {
 impl<T: Element> Layer<T> {
     fn new(row: &Row) -> Result<Self> {
         let (layout, channels) = (row.layout_of(Arg::X)?, row.channels());
-        let mut layer = BatchNorm::new(channels);
+        let mut layer = BatchNorm::new(channels)?;
         layer.activation = row.epilogue.activation();
         // Each sample fills from half to all of the last axis. The mask marks the same padding.
         let (samples, limit) = (row.shape[0], row.shape[row.shape.len() - 1]);
@@ -116,7 +116,7 @@ impl<T: Element> Layer<T> {
             mask: (0..row.values_per_channel()).map(is_valid).collect(),
             lengths: lengths.iter().map(|&length| length as u64).collect(),
             group: SyncGroup::connect(Alone, channels)?,
-            population: Population::new(channels),
+            population: Population::new(channels)?,
         })
     }
 

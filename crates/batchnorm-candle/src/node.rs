@@ -82,7 +82,7 @@ impl Call<'_> {
         let Self { stock, activation, .. } = *self;
         let (epsilon, momentum) = (stock.eps(), Momentum::OfNew(stock.momentum()));
         let config = Config { epsilon, momentum, activation, ..Config::default() };
-        let mut layer = batchnorm::BatchNorm::with_config(0, config);
+        let mut layer = wrap(batchnorm::BatchNorm::with_config(0, config))?;
         let mut rows = parameters.map(Tensor::to_vec2).transpose()?.into_iter().flatten();
         (layer.scale, layer.shift) = (rows.next(), rows.next());
         let read = |tensor: &Tensor| match tensor.device().is_cpu() {

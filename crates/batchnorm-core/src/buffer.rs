@@ -222,12 +222,17 @@ impl<'a> From<&'a mut u64> for BufferMut<'a> {
     }
 }
 
-/// [`Vec::resize`] with zeros, where a failed allocation is an error and not an abort.
+/// `len` zeros, where a failed allocation is an error and not an abort. The pages come untouched
+/// from the system, so a large buffer is not written twice.
+pub fn try_zeros<T: Stored>(len: usize) -> Result<Vec<T>> {
+    bytemuck::allocation::try_zeroed_vec(len)
+        .map_err(|()| Error::OutOfMemory { bytes: len.saturating_mul(size_of::<T>()) })
+}
+
+/// [`Vec::resize`] with zeros, which allocates as [`try_zeros`] does.
 pub fn try_resize<T: Stored>(values: &mut Vec<T>, len: usize) -> Result<()> {
     if len > values.capacity() {
-        // Zeroed pages come untouched from the system, so a large buffer is not written twice.
-        let mut larger = bytemuck::allocation::try_zeroed_vec(len)
-            .map_err(|()| Error::OutOfMemory { bytes: len.saturating_mul(size_of::<T>()) })?;
+        let mut larger = try_zeros(len)?;
         larger[..values.len()].copy_from_slice(values);
         *values = larger;
     }

@@ -61,7 +61,7 @@ impl Call<'_> {
             old: [Arg::RunningMean, Arg::RunningVariance].map(|arg| self.address(arg)),
             updated: [Arg::UpdatedMean, Arg::UpdatedVariance].map(|arg| self.address(arg)),
             weight: momentum.weight_of_new(batches.copied().unwrap_or(0)),
-            lost_degrees: if estimator == Estimator::Unbiased { 1.0 } else { 0.0 },
+            estimator,
         })
     }
 
@@ -96,7 +96,7 @@ pub struct RunningUpdate<P> {
     old: [*mut P; 2],
     updated: [*mut P; 2],
     weight: f64,
-    lost_degrees: f64,
+    estimator: Estimator,
 }
 
 impl<P: Param> RunningUpdate<P> {
@@ -108,7 +108,7 @@ impl<P: Param> RunningUpdate<P> {
     /// The call must still be running, `channel` must exist, and no other thread may be updating it.
     #[inline(always)]
     pub unsafe fn apply(&self, channel: usize, batch: &Moments) {
-        let variance = batch.variance * (batch.count / (batch.count - self.lost_degrees));
+        let variance = self.estimator.variance(batch);
         let finite = |value| P::from_f64(value).to_f64().is_finite();
         let usable = (batch.count > 0.0) & finite(batch.mean) & finite(variance);
         for (index, new) in [batch.mean, variance].into_iter().enumerate() {

@@ -34,7 +34,7 @@ mod view;
 pub use activation::Activation;
 pub use arg::{Access, Arg, PerTensor};
 pub use backend::{Attached, Attachment, Backend, Kernel, Tag, setting};
-pub use buffer::{Buffer, BufferMut, Scalar, Stored, try_resize};
+pub use buffer::{Buffer, BufferMut, Scalar, Stored, try_resize, try_zeros};
 pub use cache::{Cache, CacheStats};
 pub use call::{Call, RunningUpdate};
 pub use device::{Device, Stream};

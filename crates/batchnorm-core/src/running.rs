@@ -1,6 +1,6 @@
 //! Running statistics, and the conventions for updating them.
 
-use crate::{Buffer, BufferMut, Preset};
+use crate::{Buffer, BufferMut, Moments, Preset};
 
 /// How much of a batch's statistics goes into the running ones. Frameworks use the one word
 /// "momentum" for opposite weights, so here the variant says which is meant.
@@ -32,6 +32,15 @@ pub enum Estimator {
     Biased,
     /// Divided by `m - 1`.
     Unbiased,
+}
+
+impl Estimator {
+    /// The variance of these values. It is not finite if there are too few.
+    #[inline(always)]
+    pub fn variance(self, values: &Moments) -> f64 {
+        let lost_degrees = f64::from(self == Self::Unbiased);
+        values.variance * (values.count / (values.count - lost_degrees))
+    }
 }
 
 /// Running statistics for a call to [update](crate::Op::update), by PyTorch's conventions unless

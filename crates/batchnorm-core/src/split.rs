@@ -70,9 +70,7 @@ impl<'a, R: Record> Split<'a, R> {
             let why = "merged moments are kept in a `Saved`, and not in lent memory";
             return Err(Invalid::Missing { arg: Arg::Saved, why }.into());
         }
-        let mut own = Vec::new();
-        crate::try_resize(&mut own, whole.x.layout().channels())?;
-        Ok(Self { whole, own })
+        Ok(Self { own: crate::try_zeros(whole.x.layout().channels())?, whole })
     }
 
     /// The step that fills [`Self::own`].

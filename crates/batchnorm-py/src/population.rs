@@ -16,8 +16,8 @@ pub(crate) struct Population(batchnorm::Population);
 #[pymethods]
 impl Population {
     #[new]
-    fn new(channels: u32) -> Self {
-        Self(batchnorm::Population::new(channels as usize))
+    fn new(channels: usize) -> PyResult<Self> {
+        batchnorm::Population::new(channels).map(Self).or_raise()
     }
 
     /// Takes in a batch.

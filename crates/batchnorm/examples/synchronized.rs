@@ -22,7 +22,7 @@ fn main() -> Result<(), Box<dyn std::error::Error>> {
     let x: Vec<f32> = (0..layout.len()).map(|index| (index as f32).sin() + rank as f32).collect();
 
     let config = Config { activation: Activation::Relu, ..Config::default() };
-    let mut layer = BatchNorm::with_config(CHANNELS, config);
+    let mut layer = BatchNorm::with_config(CHANNELS, config)?;
     let trained = layer.train_synchronized(&group, &x, &layout)?;
     // The loss is half the sum of y², so its gradient is y.
     let gradients = layer.backward_synchronized(&group, &x, &trained.y, &trained)?;

@@ -1,6 +1,7 @@
 //! An inference layer as plain arithmetic, and merged into the weights before it.
 
-use batchnorm_core::{Activation, Element, Invalid, Param, Result, inverse_deviation};
+use batchnorm_core::inverse_deviation;
+use batchnorm_core::{Activation, Element, Invalid, Layout, Param, Result, ViewMut};
 
 use crate::BatchNorm;
 use crate::checks::{check_channels, finite};
@@ -10,6 +11,7 @@ use crate::checks::{check_channels, finite};
 /// This form loses digits where a mean is far larger than its deviation. [`BatchNorm::infer`]
 /// subtracts the mean first, and does not.
 #[derive(Clone, Debug, PartialEq)]
+#[non_exhaustive]
 pub struct Affine<P> {
     /// The factor of each channel.
     pub scale: Vec<P>,
@@ -21,6 +23,7 @@ pub struct Affine<P> {
 
 /// Where row-major weights have their output channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[non_exhaustive]
 pub enum WeightOrder {
     /// `[out, in / groups, …]`: a convolution with any groups, or PyTorch's linear layer.
     OutputsFirst,
@@ -49,6 +52,7 @@ pub struct Weights<'a, T> {
 /// What a convolution or linear layer needs besides its folded weights.
 #[derive(Clone, Debug, PartialEq)]
 #[must_use = "the folded weights are right only with this bias"]
+#[non_exhaustive]
 pub struct Folded<T> {
     /// The bias that replaces its own.
     pub bias: Vec<T>,
@@ -73,7 +77,7 @@ impl<P: Param> BatchNorm<P> {
     /// The scale and shift that inference comes down to. The layer must have running statistics.
     ///
     /// ```
-    /// let mut layer = batchnorm::BatchNorm::<f32>::new(1);
+    /// let mut layer = batchnorm::BatchNorm::<f32>::new(1)?;
     /// let running = layer.running.as_mut().unwrap();
     /// (running.mean[0], running.variance[0], layer.epsilon) = (6., 4., 0.);
     /// let affine = layer.affine()?;
@@ -96,7 +100,7 @@ impl<P: Param> BatchNorm<P> {
     /// ```
     /// use batchnorm::{BatchNorm, WeightOrder, Weights};
     ///
-    /// let mut layer = BatchNorm::<f32>::new(2);
+    /// let mut layer = BatchNorm::<f32>::new(2)?;
     /// (layer.scale, layer.epsilon) = (Some(vec![2., 10.]), 0.);
     /// let (mut values, order) = ([1f32, 2., 3., 4.], WeightOrder::OutputsFirst);
     /// let linear = Weights { values: &mut values, dims: &[2, 2], order, bias: Some(&[1., 1.]) };
@@ -118,28 +122,29 @@ impl<P: Param> BatchNorm<P> {
         };
         let bias = lines.iter().enumerate().map(bias).collect::<Result<_>>()?;
 
-        let mut folded = Vec::with_capacity(weights.values.len());
-        for (run, values) in weights.values.chunks(runs.len.max(1)).enumerate() {
-            let channel = runs.channel(run);
-            for value in values {
-                let scaled = value.to_f64() * lines[channel].factor;
-                folded.push(finite("a folded weight", channel, scaled)?);
+        // The first sweep only checks, so that an error changes nothing and needs no copy.
+        for writes in [false, true] {
+            for (run, values) in weights.values.chunks_mut(runs.len.max(1)).enumerate() {
+                let channel = runs.channel(run);
+                for value in values {
+                    let scaled = value.to_f64() * lines[channel].factor;
+                    let folded = finite("a folded weight", channel, scaled)?;
+                    *value = if writes { folded } else { *value };
+                }
             }
         }
-        weights.values.copy_from_slice(&folded);
         Ok(Folded { bias, activation: self.activation })
     }
 
     fn lines(&self) -> Result<Vec<Line>> {
         let running = self.required_running()?;
         self.check_state()?;
+        // The options are checked as those of a call, on an empty batch.
+        let empty = Layout::channels_first(&[0, running.mean.len()])?;
+        self.infer_in_place_op(ViewMut::new(&mut Vec::<P>::new(), &empty)?)?.problem()?;
         let or = |values: &Option<Vec<P>>, channel: usize, default| {
             values.as_ref().map_or(default, |values| values[channel].to_f64())
         };
-        if self.epsilon.is_nan() || self.epsilon < 0.0 {
-            let (name, expected, actual) = ("epsilon", "zero or more", self.epsilon);
-            return Err(Invalid::Value { name, expected, actual }.into());
-        }
         let line = |(channel, (mean, variance)): (usize, (&P, &P))| Line {
             factor: or(&self.scale, channel, 1.0)
                 * inverse_deviation(variance.to_f64(), self.epsilon),
@@ -162,7 +167,7 @@ impl Runs {
     fn of<T>(weights: &Weights<T>) -> Result<Self> {
         let dims = weights.dims;
         // A layout checks the rank, and that no product of dimensions overflows.
-        let (expected, actual) = (crate::Layout::contiguous(dims, 0)?.len(), weights.values.len());
+        let (expected, actual) = (Layout::contiguous(dims, 0)?.len(), weights.values.len());
         if expected != actual {
             return Err(Invalid::Count { name: "the weights", expected, actual }.into());
         }

@@ -1,7 +1,7 @@
 //! The layer that owns its parameters and running statistics.
 
 use batchnorm_core::{Activation, Arg, Dy, Element, Estimator, Invalid, Layout, Momentum, Op};
-use batchnorm_core::{Param, Preset, Result, Running, Saved, SavedRef, View, ViewMut};
+use batchnorm_core::{Param, Preset, Result, Running, Saved, SavedRef, View, ViewMut, try_zeros};
 
 use crate::{Tensor, run};
 
@@ -65,7 +65,7 @@ pub struct RunningStatistics<P> {
 /// use batchnorm::{Activation, BatchNorm, Config, Layout, Preset};
 ///
 /// let config = Config { activation: Activation::Relu, ..Preset::ONNX.into() };
-/// let mut layer = BatchNorm::with_config(1, config);
+/// let mut layer = BatchNorm::with_config(1, config)?;
 /// let (x, layout) = ([1f32, 2., 3., 4.], Layout::channels_first(&[4, 1])?);
 ///
 /// let trained = layer.train(&x, &layout)?;
@@ -125,23 +125,33 @@ pub struct Gradients<T: Element> {
 
 impl<P: Param> BatchNorm<P> {
     /// A layer as PyTorch makes it: scale 1, shift 0, running mean 0 and running variance 1.
-    pub fn new(channels: usize) -> Self {
+    pub fn new(channels: usize) -> Result<Self> {
         Self::with_config(channels, Config::default())
     }
 
-    /// A layer with these options, or those of a [`Preset`].
-    ///
-    /// # Panics
-    ///
-    /// As `vec!` does, if there is no memory for this many channels.
-    pub fn with_config(channels: usize, config: impl Into<Config>) -> Self {
-        let config = config.into();
-        let filled = |value| vec![P::from_f64(value); channels];
-        let running = || RunningStatistics { mean: filled(0.0), variance: filled(1.0), batches: 0 };
+    /// A layer with these options, or those of a [`Preset`]. It fails if there is no memory for this
+    /// many channels.
+    pub fn with_config(channels: usize, config: impl Into<Config>) -> Result<Self> {
+        let mut layer = Self::without_channels(config.into());
+        let (mean, variance) =
+            layer.running.as_mut().map(|it| (&mut it.mean, &mut it.variance)).unzip();
+        let arrays = [layer.scale.as_mut(), layer.shift.as_mut(), mean, variance];
+        for array in arrays.into_iter().flatten() {
+            *array = try_zeros(channels)?;
+        }
+        // Only now, so that a failure has touched no memory.
+        let variance = layer.running.as_mut().map(|running| &mut running.variance);
+        layer.scale.iter_mut().chain(variance).for_each(|ones| ones.fill(P::from_f64(1.0)));
+        Ok(layer)
+    }
+
+    /// Its arrays are empty, and only say which ones `config` asks for.
+    pub(crate) fn without_channels(config: Config) -> Self {
+        let running = RunningStatistics { mean: Vec::new(), variance: Vec::new(), batches: 0 };
         Self {
-            scale: config.has_scale.then(|| filled(1.0)),
-            shift: config.has_shift.then(|| filled(0.0)),
-            running: config.has_running.then(running),
+            scale: config.has_scale.then(Vec::new),
+            shift: config.has_shift.then(Vec::new),
+            running: config.has_running.then_some(running),
             epsilon: config.epsilon,
             momentum: config.momentum,
             estimator: config.estimator,
@@ -183,7 +193,9 @@ impl<P: Param> BatchNorm<P> {
     ) -> Result<Gradients<T>> {
         let Trained { y, saved, .. } = trained;
         let mut dx = Tensor::zeros_like(y.layout())?;
-        let (mut dscale, mut dshift) = (self.scale.clone(), self.shift.clone());
+        let like =
+            |array: &Option<Vec<P>>| array.as_ref().map(|it| try_zeros(it.len())).transpose();
+        let (mut dscale, mut dshift) = (like(&self.scale)?, like(&self.shift)?);
         let op = self.backward_op(x, dy, saved).output(y.view()).dx(dx.view_mut());
         run(op.with(dscale.as_mut(), Op::dscale).with(dshift.as_mut(), Op::dshift))?;
         Ok(Gradients { dx, dscale, dshift })

@@ -1,8 +1,7 @@
 //! Recalibration: the exact statistics of a whole data set, in place of a moving average.
 
-use batchnorm_core::{
-    Element, Estimator, Invalid, Layout, Moments, Op, Param, Result, Split, View,
-};
+use batchnorm_core::{Element, Estimator, Invalid, Layout, Moments, Op, Param, Result, Split};
+use batchnorm_core::{View, try_zeros};
 
 use crate::checks::{check_channels, finite};
 use crate::{BatchNorm, Context, RunningStatistics, Tensor};
@@ -13,7 +12,8 @@ use crate::{BatchNorm, Context, RunningStatistics, Tensor};
 /// ```
 /// use batchnorm::{BatchNorm, Layout, Population, Preset};
 ///
-/// let (mut layer, mut population) = (BatchNorm::with_config(1, Preset::ONNX), Population::new(1));
+/// let mut layer = BatchNorm::with_config(1, Preset::ONNX)?;
+/// let mut population = Population::new(1)?;
 /// for batch in [&[1f32][..], &[2., 3., 4.]] {
 ///     layer.observe(&mut population, batch, &Layout::channels_first(&[batch.len(), 1])?)?;
 /// }
@@ -29,9 +29,9 @@ pub struct Population {
 }
 
 impl Population {
-    /// One that has seen nothing.
-    pub fn new(channels: usize) -> Self {
-        Self { moments: vec![Moments::default(); channels], batches: 0 }
+    /// One that has seen nothing. It fails if there is no memory for this many channels.
+    pub fn new(channels: usize) -> Result<Self> {
+        Ok(Self { moments: try_zeros(channels)?, batches: 0 })
     }
 
     /// Each channel's moments so far.
@@ -58,7 +58,8 @@ impl Population {
         let mut split = Split::<Moments>::new(op)?;
         check_channels(self.moments.len(), split.own().len())?;
         context.run(split.first())?;
-        let batch = split.own().to_vec();
+        let mut batch = try_zeros(self.moments.len())?;
+        batch.copy_from_slice(split.own());
         context.run(split.second(&batch))?;
         split.finish();
         self.add(&batch)
@@ -67,16 +68,16 @@ impl Population {
     /// The mean and variance of all the values. It fails if there are too few for the estimator, or
     /// if a channel's are not finite in `P`.
     pub fn statistics<P: Param>(&self, estimator: Estimator) -> Result<RunningStatistics<P>> {
-        let (lost_degrees, expected) = match estimator {
-            Estimator::Biased => (0.0, "1 or more"),
-            Estimator::Unbiased => (1.0, "2 or more for an unbiased variance"),
+        let (fewest, expected) = match estimator {
+            Estimator::Biased => (1.0, "1 or more"),
+            Estimator::Unbiased => (2.0, "2 or more for an unbiased variance"),
         };
         let estimate = |(channel, all): (usize, &Moments)| -> Result<(P, P)> {
-            if all.count <= lost_degrees {
+            if all.count < fewest {
                 let (name, actual) = ("the number of values", all.count);
                 return Err(Invalid::ChannelValue { name, channel, expected, actual }.into());
             }
-            let variance = all.variance * (all.count / (all.count - lost_degrees));
+            let variance = estimator.variance(all);
             Ok((finite("the mean", channel, all.mean)?, finite("the variance", channel, variance)?))
         };
         let (mean, variance) =

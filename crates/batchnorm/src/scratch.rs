@@ -2,7 +2,7 @@
 
 use std::cell::Cell;
 
-use batchnorm_core::{BufferMut, Result, try_resize};
+use batchnorm_core::{BufferMut, Result, try_zeros};
 
 thread_local! {
     static SPARE: Cell<Vec<u8>> = const { Cell::new(Vec::new()) };
@@ -17,8 +17,8 @@ pub(crate) fn with_host(bytes: usize, work: impl FnOnce(BufferMut) -> Result<()>
     // While a thread exits its buffer may be gone already; then this call has a temporary one.
     let mut scratch = SPARE.try_with(Cell::take).unwrap_or_default();
     if scratch.len() < bytes {
-        scratch = Vec::new();
-        try_resize(&mut scratch, bytes)?;
+        drop(scratch);
+        scratch = try_zeros(bytes)?;
     }
     let result = work((&mut scratch).into());
     let _ = SPARE.try_with(|spare| spare.set(scratch));

@@ -1,7 +1,7 @@
 //! Synchronised batch norm: one batch that is spread over several ranks.
 
 use batchnorm_core::{Element, GradSums, Layout, Moments, Op, Param, Pass, Record};
-use batchnorm_core::{Result, Split, SyncError, View, try_resize};
+use batchnorm_core::{Result, Split, SyncError, View, try_zeros};
 
 use crate::checks::check_channels;
 use crate::{BatchNorm, Context, Gradients, Population, Trained};
@@ -66,7 +66,7 @@ const WORDS_PER_CHANNEL: usize = size_of::<Moments>() / size_of::<f64>();
 ///     }
 /// }
 ///
-/// let (group, mut layer) = (SyncGroup::connect(Twins, 1)?, BatchNorm::new(1));
+/// let (group, mut layer) = (SyncGroup::connect(Twins, 1)?, BatchNorm::new(1)?);
 /// let (x, layout) = ([1f32, 3.], Layout::channels_first(&[2, 1])?);
 /// let trained = layer.train_synchronized(&group, &x, &layout)?;
 /// assert_eq!(trained.saved.moments().unwrap()[0].count, 4.);
@@ -130,7 +130,7 @@ impl<C: Collective> SyncGroup<C> {
             let mut split = Split::<R>::new(op)?;
             check_channels(self.channels, split.own().len())?;
             // What would stop the second step must be known while the others can still be told.
-            context.plan(&split.second(&vec![R::default(); self.channels]))?;
+            context.plan(&split.second(&try_zeros(self.channels)?))?;
             context.run(split.first())?;
             Ok(split)
         };
@@ -143,8 +143,9 @@ impl<C: Collective> SyncGroup<C> {
 
     /// Exchanges one record per channel, and merges them in rank order.
     fn merge<R: Record>(&self, subject: Subject, own: &[R]) -> Result<Vec<R>> {
-        let mut merged = vec![R::default(); self.channels];
-        for (rank, message) in self.send(subject, own)?.chunks(self.message_len()).enumerate() {
+        let messages = self.send(subject, own)?;
+        let mut merged = try_zeros::<R>(self.channels)?;
+        for (rank, message) in messages.chunks(self.message_len()).enumerate() {
             let is_about = |subject: Subject| message[0] == f64::from(subject as u8);
             if is_about(Subject::Abandoned) {
                 return Err(SyncError::Abandoned { rank }.into());
@@ -161,13 +162,14 @@ impl<C: Collective> SyncGroup<C> {
 
     /// Returns every rank's message.
     fn send<R: Record>(&self, subject: Subject, records: &[R]) -> Result<Vec<f64>> {
-        let mut message = [&[f64::from(subject as u8)], bytemuck::cast_slice(records)].concat();
-        message.resize(self.message_len(), 0.0);
+        let (mut message, words) = (try_zeros(self.message_len())?, bytemuck::cast_slice(records));
+        message[0] = f64::from(subject as u8);
+        message[1..][..words.len()].copy_from_slice(words);
         gather(&self.collective, &message)
     }
 
     fn message_len(&self) -> usize {
-        1 + WORDS_PER_CHANNEL * self.channels
+        self.channels.saturating_mul(WORDS_PER_CHANNEL).saturating_add(1)
     }
 
     /// Lends `call` a way to run its op, and abandons the pass if it fails before it gets there.
@@ -195,8 +197,7 @@ fn gather(collective: &impl Collective, own: &[f64]) -> Result<Vec<f64>> {
     if ranks == 0 {
         return Err(failed("the collective has no ranks".into()).into());
     }
-    let mut all = Vec::new();
-    try_resize(&mut all, own.len().saturating_mul(ranks))?;
+    let mut all = try_zeros(own.len().saturating_mul(ranks))?;
     collective.all_gather(own, &mut all).map_err(failed)?;
     Ok(all)
 }

@@ -2,7 +2,7 @@
 
 use std::ops::{Deref, DerefMut};
 
-use batchnorm_core::{Element, Layout, Result, View, ViewMut, try_resize};
+use batchnorm_core::{Element, Layout, Result, View, ViewMut, try_zeros};
 
 /// A dense tensor in host memory. It dereferences to its elements, in memory order.
 #[derive(Clone, Debug, PartialEq)]
@@ -18,8 +18,7 @@ impl<T: Element> Tensor<T> {
             true => *layout,
             false => Layout::contiguous(layout.dims(), layout.channel_axis())?,
         };
-        let mut data = Vec::new();
-        try_resize(&mut data, layout.span())?;
+        let mut data = try_zeros(layout.span())?;
         advise_huge_pages(data.as_mut_slice());
         Ok(Self { data, layout })
     }

@@ -1,12 +1,12 @@
 //! The layer that owns its parameters.
 
 use batchnorm::{Activation, Arg, BatchNorm, Config, Dy, Element, Error, Grad, Invalid, Layout};
-use batchnorm::{Result, SavedArray, Tensor, View, ViewMut, bf16, f16};
+use batchnorm::{Population, Result, SavedArray, Tensor, View, ViewMut, bf16, f16};
 use batchnorm_testkit::{Audit, Tolerance, ordinary};
 
 fn learnt<T: Element>(layout: &Layout) -> BatchNorm<T::Param> {
     let config = Config { activation: Activation::Relu, ..Config::default() };
-    let mut layer = BatchNorm::with_config(layout.channels(), config);
+    let mut layer = BatchNorm::with_config(layout.channels(), config).unwrap();
     layer.scale = Some(ordinary(Arg::Scale, layout, 0));
     layer.shift = Some(ordinary(Arg::Shift, layout, 0));
     layer
@@ -80,7 +80,7 @@ fn column(len: usize) -> Layout {
 
 #[test]
 fn only_training_on_some_values_moves_the_running_statistics() -> Result<()> {
-    let mut layer = BatchNorm::new(1);
+    let mut layer = BatchNorm::new(1)?;
     let trained = layer.train(&X, &column(4))?;
     assert_eq!(trained.saved.array(SavedArray::Variance), Some(&[1.25][..]));
     let after = layer.clone();
@@ -100,7 +100,7 @@ fn only_training_on_some_values_moves_the_running_statistics() -> Result<()> {
 fn a_bare_layer_infers_from_the_batch() -> Result<()> {
     let config =
         Config { has_scale: false, has_shift: false, has_running: false, ..Config::default() };
-    let mut layer = BatchNorm::with_config(1, config);
+    let mut layer = BatchNorm::with_config(1, config)?;
     let layout = column(4);
     let trained = layer.train(&X, &layout)?;
     assert_eq!(layer.infer(&X, &layout)?, trained.y);
@@ -119,7 +119,7 @@ fn a_bare_layer_infers_from_the_batch() -> Result<()> {
 
 #[test]
 fn a_frozen_layer_runs_in_place_and_accumulates() -> Result<()> {
-    let mut layer = BatchNorm::with_config(1, Config { epsilon: 0.0, ..Config::default() });
+    let mut layer = BatchNorm::with_config(1, Config { epsilon: 0.0, ..Config::default() })?;
     layer.scale = Some(vec![3f32]);
     layer.running.as_mut().unwrap().variance = vec![4.];
     let (layout, mut x) = (column(2), [1f32, 2.]);
@@ -141,11 +141,11 @@ fn a_frozen_layer_runs_in_place_and_accumulates() -> Result<()> {
 fn mistakes_are_named() -> Result<()> {
     let (layout, x) = (Layout::channels_first(&[10, 8])?, [0f32; 80]);
     let message = |error: Error| error.to_string();
-    let mut layer = BatchNorm::new(8);
+    let mut layer = BatchNorm::new(8)?;
     let trained = layer.train(&x, &layout)?;
     let short = layer.backward(&x, &x[1..], &trained).unwrap_err();
     assert_eq!(message(short), "the layout spans 80 elements, but the buffer holds 79");
-    let narrow = BatchNorm::new(7).infer(&x, &layout).unwrap_err();
+    let narrow = BatchNorm::new(7)?.infer(&x, &layout).unwrap_err();
     assert_eq!(message(narrow), "scale must hold 8 values, got 7");
 
     layer.activation = Activation::Relu;
@@ -157,4 +157,12 @@ fn mistakes_are_named() -> Result<()> {
     let vast = Layout::strided(&[usize::MAX >> 8, 8], &[0, 1], 1)?;
     assert!(matches!(layer.infer(&x, &vast), Err(Error::OutOfMemory { .. })));
     Ok(())
+}
+
+#[test]
+fn an_absurd_channel_count_is_an_error() {
+    for channels in [usize::MAX >> 8, usize::MAX] {
+        assert!(matches!(BatchNorm::<f32>::new(channels), Err(Error::OutOfMemory { .. })));
+        assert!(matches!(Population::new(channels), Err(Error::OutOfMemory { .. })));
+    }
 }

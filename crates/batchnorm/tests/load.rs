@@ -36,7 +36,7 @@ fn step<T: Element>(x_layout: Layout, layout: Layout, activation: Activation) ->
     let (x, dy) = (ordinary::<T>(Arg::X, &x_layout, 0), ordinary::<T>(Arg::Dy, &layout, 0));
     Box::new(move |context| {
         let config = Config { activation, ..Config::default() };
-        let mut layer = BatchNorm::<T::Param>::with_config(layout.channels(), config);
+        let mut layer = BatchNorm::<T::Param>::with_config(layout.channels(), config).unwrap();
         let [mut y, mut dx, mut inferred] = [(); 3].map(|()| vec![T::default(); layout.span()]);
         let (mut saved, mut dscale) = (Saved::new(), vec![T::Param::default(); layout.channels()]);
         let (x, dy) = (View::new(&x, &x_layout)?, View::new(&dy, &layout)?);

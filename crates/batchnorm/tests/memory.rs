@@ -37,7 +37,7 @@ const FORMATS: [(Format, Format); 4] = [
 fn warm_bytes(x_layout: &Layout, layout: &Layout) -> Result<u64> {
     let config = Config { activation: Activation::Relu, ..Config::default() };
     let (context, mut layer) =
-        (context(), BatchNorm::<f32>::with_config(layout.channels(), config));
+        (context(), BatchNorm::<f32>::with_config(layout.channels(), config)?);
     let (x, dy) = (ordinary::<f32>(Arg::X, x_layout, 0), ordinary::<f32>(Arg::Dy, layout, 0));
     let (mut y, mut dx, mut saved) = (dy.clone(), dy.clone(), Saved::new());
     let (x, dy) = (View::new(&x, x_layout)?, View::new(&dy, layout)?);

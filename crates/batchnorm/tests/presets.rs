@@ -16,7 +16,7 @@ fn differences(fixture: &str, preset: Preset, config: Config) -> Vec<&'static st
     let load = |name| find(name).unwrap();
 
     let layout = preset.layout(file.tensor("x").unwrap().shape()).unwrap();
-    let mut layer = BatchNorm::with_config(layout.channels(), config);
+    let mut layer = BatchNorm::with_config(layout.channels(), config).unwrap();
     layer.scale = layer.scale.map(|_| load("scale"));
     layer.shift = Some(load("shift"));
     layer.running =

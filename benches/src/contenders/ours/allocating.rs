@@ -46,7 +46,7 @@ impl<'m, T: Element> Calls<'m> for Allocating<'m, T> {
     fn new(places: &Layer, memory: &'m Memory) -> Result<Option<Self>> {
         let activation = places.row.epilogue.activation();
         let config = Config { activation, epsilon: EPSILON, ..Config::default() };
-        let mut layer = BatchNorm::with_config(places.row.channels(), config);
+        let mut layer = BatchNorm::with_config(places.row.channels(), config)?;
         let [scale, shift, mean, variance] = [Arg::Scale, Arg::Shift, Arg::Mean, Arg::Variance]
             .map(|arg| input(places, memory, arg).to_vec());
         (layer.scale, layer.shift) = (Some(scale), Some(shift));

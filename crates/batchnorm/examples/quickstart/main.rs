@@ -37,7 +37,7 @@ fn quickstart() -> Result<(), Box<dyn Error>> {
     let (x, dy) = (load("x")?.repeat(BATCH), load("y")?.repeat(BATCH));
     let (x, dy) = (View::new(&x, &layout)?, View::new(&dy, &layout)?);
 
-    let mut layer = BatchNorm::new(layout.channels());
+    let mut layer = BatchNorm::new(layout.channels())?;
     layer.activation = Activation::Relu;
     (layer.scale, layer.shift) = (Some(load("weight")?), Some(load("bias")?));
     let (mean, variance) = (load("running_mean")?, load("running_var")?);

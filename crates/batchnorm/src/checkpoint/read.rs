@@ -23,7 +23,7 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 ///
 /// # let folder = tempfile::tempdir()?;
 /// # let path = folder.path().join("model.safetensors");
-/// let (first, second) = (BatchNorm::<f32>::new(8), BatchNorm::new(16));
+/// let (first, second) = (BatchNorm::<f32>::new(8)?, BatchNorm::new(16)?);
 /// Checkpoint::save(&path, [("stem.bn", &first), ("block.bn", &second)], Names::PYTORCH)?;
 ///
 /// let checkpoint = Checkpoint::open(&path)?;
@@ -74,8 +74,7 @@ impl Checkpoint {
         let keys = names.keys(prefix);
         let first = keys.iter().find_map(|key| self.header.info(key));
         let channels = first.map_or(0, |info| info.shape.iter().product());
-        // An empty layer only says which arrays there are, so the file decides no allocation here.
-        let like = BatchNorm::with_config(0, config);
+        let like = BatchNorm::without_channels(config.into());
         at(&self.path, || self.layer_like(&like, prefix, names, |_| channels))
     }
 

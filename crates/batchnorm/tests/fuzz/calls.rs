@@ -329,7 +329,9 @@ fn layers() {
     let step = |dice: &mut Dice| -> Result<()> {
         let shape = Shape::new(dice);
         let layout = shape.layout(dice)?;
-        let mut layer = BatchNorm::<f32>::new(dice.size(layout.channels()).min(1 << 12));
+        let channels = dice.size(layout.channels());
+        let channels = if channels < UNOBTAINABLE { channels.min(1 << 12) } else { channels };
+        let mut layer = BatchNorm::<f32>::new(channels)?;
         let mut data = || &values[..dice.size(layout.span()).min(MOST_VALUES)];
         let (x, dy, mut weights) = (data(), &values, data().to_vec());
         let transposed = WeightOrder::Transposed { groups: dice.size(1) };

@@ -79,7 +79,7 @@ fn load<P: Param>(
 ) -> Result<(), CheckpointError> {
     let [has_scale, has_shift, has_running] = [(); 3].map(|()| dice.mostly(true));
     let config = Config { has_scale, has_shift, has_running, ..Config::default() };
-    let before = BatchNorm::<P>::with_config(channels.min(SMALL), config);
+    let before = BatchNorm::<P>::with_config(channels.min(SMALL), config).unwrap();
     let mut layer = before.clone();
     if let Err(error) = layer.load(checkpoint, "bn", names) {
         assert!(layer == before, "the layer changed, in spite of: {error}");

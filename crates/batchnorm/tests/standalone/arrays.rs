@@ -94,7 +94,7 @@ fn a_blocked_tensor_becomes_a_plain_array() {
 
 #[test]
 fn a_wrong_axis_rank_or_shape_is_an_error() {
-    let (layer, x) = (BatchNorm::<f64>::new(6), random(Arg::X));
+    let (layer, x) = (BatchNorm::<f64>::new(6).unwrap(), random(Arg::X));
     let error = layer.infer_array(&x, Axis(3)).unwrap_err();
     assert_eq!(error.to_string(), "axis 3 does not exist in a tensor of rank 3");
     let error = layer.infer_array(&x.slice(s![0, 0, ..]), Axis(0)).unwrap_err();

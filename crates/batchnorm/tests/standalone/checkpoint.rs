@@ -96,7 +96,7 @@ fn parameters_load_from_any_float_type() {
         (Dtype::F8_E5M2, vec![0xba, 0xb4]),
         (Dtype::F8_E4M3, vec![0xb4, 0xa8]),
     ] {
-        let (mut tensors, mut layer) = (model(), BatchNorm::new(2));
+        let (mut tensors, mut layer) = (model(), BatchNorm::new(2).unwrap());
         tensors.insert("bn.weight", (dtype, vec![2], bytes));
         tensors.insert("bn.num_batches_tracked", floats(&[12.]));
         load(&mut layer, &bytes_of(&tensors, None)).unwrap();
@@ -121,18 +121,18 @@ fn a_bad_tensor_is_named_and_leaves_the_layer_unchanged() {
         ("bn.num_batches_tracked", Some(floats(&[-1.])), "zero or more"),
         ("bn.num_batches_tracked", Some(floats(&[])), "must have shape []"),
     ] {
-        let (mut tensors, mut layer) = (model(), BatchNorm::new(2));
+        let (mut tensors, mut layer) = (model(), BatchNorm::new(2).unwrap());
         tensors.remove(key);
         tensors.extend(tensor.map(|tensor| (key, tensor)));
         let error = load(&mut layer, &bytes_of(&tensors, None)).unwrap_err().to_string();
         assert!(error.contains(key) && error.contains(cause), "{error}");
-        assert_eq!(layer, BatchNorm::new(2));
+        assert_eq!(layer, BatchNorm::new(2).unwrap());
     }
 }
 
 #[test]
 fn a_bad_file_is_named() {
-    let (whole, mut layer) = (bytes_of(&model(), None), BatchNorm::new(2));
+    let (whole, mut layer) = (bytes_of(&model(), None), BatchNorm::new(2).unwrap());
     for len in 0..whole.len() {
         let error = load(&mut layer, &whole[..len]).unwrap_err();
         assert!(matches!(error.fault, CheckpointFault::Truncated { .. }), "{len}: {error}");
@@ -152,7 +152,8 @@ fn a_bad_file_is_named() {
 
 #[test]
 fn only_mxnet_may_store_a_tensor_that_the_layer_does_not_use() {
-    let error = load(&mut BatchNorm::with_config(2, Preset::MXNET), &bytes_of(&model(), None));
+    let error =
+        load(&mut BatchNorm::with_config(2, Preset::MXNET).unwrap(), &bytes_of(&model(), None));
     assert!(
         matches!(error.unwrap_err().fault, CheckpointFault::Unexpected { key } if key == "bn.weight")
     );
@@ -180,7 +181,7 @@ fn saving_replaces_a_file_whole_or_not_at_all() {
     assert_eq!(fs::read(&path).unwrap(), before);
 
     // The old file is never written to, so whoever has it open still reads it.
-    BatchNorm::<f32>::new(2).save(&path, Names::PYTORCH).unwrap();
+    BatchNorm::<f32>::new(2).unwrap().save(&path, Names::PYTORCH).unwrap();
     assert_eq!(reader.layer("", Names::PYTORCH, Preset::PYTORCH).unwrap(), first);
     assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
 }

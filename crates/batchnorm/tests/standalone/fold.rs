@@ -26,7 +26,7 @@ fn convolve(x: &[f64], weights: &Weights<f64>, groups: usize) -> Vec<f64> {
             let index = match weights.order {
                 WeightOrder::OutputsFirst => [output, within, tap],
                 WeightOrder::OutputsLast => [tap, within, output],
-                WeightOrder::Transposed { .. } => [input, output % outputs, tap],
+                _ => [input, output % outputs, tap],
             };
             x[input * TAPS + tap] * weights.values[shape.offset(&index).unwrap()]
         };
@@ -75,12 +75,13 @@ fn the_affine_form_equals_inference() {
 #[test]
 fn a_fold_that_cannot_be_right_is_named_and_changes_no_weight() {
     let changed = |change: fn(&mut BatchNorm)| {
-        let mut layer = BatchNorm::new(2);
+        let mut layer = BatchNorm::new(2).unwrap();
         change(&mut layer);
         layer
     };
-    let (plain, first) = (BatchNorm::new(2), WeightOrder::OutputsFirst);
-    let untracked = BatchNorm::with_config(2, Config { has_running: false, ..Config::default() });
+    let (plain, first) = (BatchNorm::new(2).unwrap(), WeightOrder::OutputsFirst);
+    let untracked =
+        BatchNorm::with_config(2, Config { has_running: false, ..Config::default() }).unwrap();
     let negative = changed(|it| it.running.as_mut().unwrap().variance[1] = -1.0);
     let one = [<f16 as Element>::from_f64(1.0); 4];
     for (layer, dims, order, bias, cause) in [

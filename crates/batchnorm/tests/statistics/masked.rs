@@ -18,12 +18,12 @@ fn a_padded_batch_gives_the_results_of_its_valid_values() {
 fn padding_stays_out_of_a_population() {
     let (x, mut y) = ([1., 2., 3., 4., 5., f32::NAN, 0., 0.], [0f32; 8]);
     let (layout, mut population) =
-        (Layout::channels_first(&[1, 1, 8]).unwrap(), Population::new(1));
+        (Layout::channels_first(&[1, 1, 8]).unwrap(), Population::new(1).unwrap());
     for length in [[5u64], [0]] {
         let (x, y) = (View::new(&x, &layout).unwrap(), ViewMut::new(&mut y, &layout).unwrap());
         population.run(Op::forward(x, y).lengths(&length)).unwrap();
     }
-    let mut layer = BatchNorm::<f32>::new(1);
+    let mut layer = BatchNorm::<f32>::new(1).unwrap();
     layer.estimator = Estimator::Biased;
     layer.recalibrate(&population).unwrap();
     let running = layer.running.unwrap();

@@ -12,13 +12,14 @@ const CHANNELS: usize = 5;
 
 fn observe(population: &mut Population, x: &[f32]) {
     let layout = Layout::channels_first(&[x.len(), 1]).unwrap();
-    BatchNorm::new(1).observe(population, x, &layout).unwrap();
+    BatchNorm::new(1).unwrap().observe(population, x, &layout).unwrap();
 }
 
 fn check_recalibration<T: Element>(format: Format, estimator: Estimator) {
     let layout = |samples| Layout::dense(&[samples, CHANNELS, 70], 1, format).unwrap();
-    let mut layer = BatchNorm::with_config(CHANNELS, Config { estimator, ..Config::default() });
-    let (mut population, mut all) = (Population::new(CHANNELS), Vec::new());
+    let mut layer =
+        BatchNorm::with_config(CHANNELS, Config { estimator, ..Config::default() }).unwrap();
+    let (mut population, mut all) = (Population::new(CHANNELS).unwrap(), Vec::new());
     // Each seed has other means, so the spread between batches matters. One batch in 4 is empty.
     for (seed, layout) in (0..200).map(|seed| (seed, layout(seed as usize % 4))) {
         let far = |value: T| T::from_f64(value.to_f64() + 100.0);
@@ -63,7 +64,7 @@ fn recalibration_gives_the_statistics_of_all_the_values() {
 #[test]
 fn ranks_join_their_populations() {
     on_ranks(3, |rank| {
-        let mut own = Population::new(1);
+        let mut own = Population::new(1).unwrap();
         observe(&mut own, [&[1f32][..], &[2., 3., 4.], &[]][rank.index]);
         let all = SyncGroup::connect(rank, 1).unwrap().join(&own).unwrap();
         let all = all.statistics::<f32>(Estimator::Biased).unwrap();
@@ -80,21 +81,22 @@ fn an_unusable_population_is_named_and_leaves_the_layer_alone() {
         (&[1e30, -1e30], 1, "the variance of channel 0 must be finite"),
         (&[1., 2.], 3, "expected 3 channels, got 1"),
     ] {
-        let (mut population, mut layer) = (Population::new(1), BatchNorm::<f32>::new(channels));
+        let (mut population, mut layer) =
+            (Population::new(1).unwrap(), BatchNorm::<f32>::new(channels).unwrap());
         observe(&mut population, x);
         let error = layer.recalibrate(&population).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
-        assert_eq!(layer, BatchNorm::new(channels));
+        assert_eq!(layer, BatchNorm::new(channels).unwrap());
     }
 }
 
 #[test]
 fn a_refused_batch_is_not_counted() {
-    let (mut population, mut layer) = (Population::new(1), BatchNorm::new(1));
+    let (mut population, mut layer) = (Population::new(1).unwrap(), BatchNorm::new(1).unwrap());
     layer.epsilon = -1.0;
     let layout = Layout::channels_first(&[2, 1]).unwrap();
     layer.observe(&mut population, &[1f32, 2.], &layout).unwrap_err();
     let layout = Layout::channels_first(&[1, 2]).unwrap();
-    BatchNorm::new(2).observe(&mut population, &[1f32, 2.], &layout).unwrap_err();
-    assert_eq!(population, Population::new(1));
+    BatchNorm::new(2).unwrap().observe(&mut population, &[1f32, 2.], &layout).unwrap_err();
+    assert_eq!(population, Population::new(1).unwrap());
 }

@@ -25,7 +25,7 @@ fn shards_give_the_results_of_the_joined_batch_in_one_exchange_a_pass() {
 fn a_shard_may_hold_one_value_or_none() {
     on_ranks(3, |rank| {
         let x = [&[1f32][..], &[2., 3., 4.], &[]][rank.index];
-        let (group, mut layer) = (SyncGroup::connect(rank, 1).unwrap(), BatchNorm::new(1));
+        let (group, mut layer) = (SyncGroup::connect(rank, 1).unwrap(), BatchNorm::new(1).unwrap());
         let trained = layer.train_synchronized(&group, x, &column(x)).unwrap();
         let all = trained.saved.moments().unwrap()[0];
         assert_eq!((all.count, all.mean, all.variance), (4.0, 2.5, 1.25));
@@ -37,12 +37,12 @@ fn a_shard_may_hold_one_value_or_none() {
 #[test]
 fn a_joined_batch_of_one_value_or_none_changes_no_running_statistics() {
     on_ranks(2, |rank| {
-        let (group, mut layer) = (SyncGroup::connect(rank, 1).unwrap(), BatchNorm::new(1));
+        let (group, mut layer) = (SyncGroup::connect(rank, 1).unwrap(), BatchNorm::new(1).unwrap());
         layer.train_synchronized::<f32>(&group, &[], &column(&[])).unwrap();
         let x = &[5f32][..rank.index];
         let error = layer.train_synchronized(&group, x, &column(x)).unwrap_err();
         assert!(matches!(error, Error::Invalid(Invalid::OneValue { .. })), "{error}");
-        assert_eq!(layer, BatchNorm::new(1));
+        assert_eq!(layer, BatchNorm::new(1).unwrap());
     });
 }
 
@@ -75,12 +75,15 @@ fn another_channel_count_is_named_on_every_rank() {
 fn a_rank_with_bad_arguments_stops_all_and_the_group_goes_on() {
     on_ranks(3, |rank| {
         let (group, x) = (SyncGroup::connect(rank, 1).unwrap(), [1f32, 2.]);
-        let good = (BatchNorm::new(1), column(&x));
-        let mut short_scale = BatchNorm::new(1);
+        let good = (BatchNorm::new(1).unwrap(), column(&x));
+        let mut short_scale = BatchNorm::new(1).unwrap();
         short_scale.scale = Some(Vec::new());
         for (bad, cause) in [
-            ((BatchNorm::new(1), column(&[0.; 3])), "the buffer holds 2"),
-            ((BatchNorm::new(2), Layout::channels_first(&[1, 2]).unwrap()), "1 channels, got 2"),
+            ((BatchNorm::new(1).unwrap(), column(&[0.; 3])), "the buffer holds 2"),
+            (
+                (BatchNorm::new(2).unwrap(), Layout::channels_first(&[1, 2]).unwrap()),
+                "1 channels, got 2",
+            ),
             ((short_scale, column(&x)), "scale must hold 1"),
         ] {
             let (before, layout) = if rank.index == 1 { &bad } else { &good };
@@ -120,7 +123,7 @@ impl Collective for Failing {
 #[test]
 fn a_failed_exchange_writes_nothing() {
     let group = SyncGroup::connect(Failing(2.into()), 1).unwrap();
-    let (mut layer, x) = (BatchNorm::new(1), [1f32, 2.]);
+    let (mut layer, x) = (BatchNorm::new(1).unwrap(), [1f32, 2.]);
     let (layout, mut y, mut dshift) = (column(&x), [9f32; 2], [9f32]);
     let trained = layer.train_synchronized(&group, &x, &layout).unwrap();
     let (before, x) = (layer.clone(), View::new(&x, &layout).unwrap());
@@ -133,9 +136,17 @@ fn a_failed_exchange_writes_nothing() {
 }
 
 #[test]
+fn an_absurd_channel_count_is_an_error() {
+    for channels in [1 << 56, usize::MAX] {
+        let group = SyncGroup::connect(Failing(usize::MAX.into()), channels).unwrap();
+        assert!(matches!(group.abandon(), Err(Error::OutOfMemory { .. })));
+    }
+}
+
+#[test]
 fn synchronised_and_plain_calls_do_not_mix() {
     let group = SyncGroup::connect(Failing(usize::MAX.into()), 1).unwrap();
-    let (mut layer, x) = (BatchNorm::new(1), [1f32, 2.]);
+    let (mut layer, x) = (BatchNorm::new(1).unwrap(), [1f32, 2.]);
     let (layout, mut y, mut lent) = (column(&x), [0f32; 2], [0f32; 4]);
     let lacks = |error, wanted| matches!(error, Error::Invalid(Invalid::Missing { arg, .. }) if arg == wanted);
 
