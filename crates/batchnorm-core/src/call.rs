@@ -1,5 +1,7 @@
 //! A validated call, as a kernel sees it.
 
+use std::ops::Range;
+
 use crate::{Access, Arg, Device, Estimator, Moments, Momentum, Param, Problem, Stream, Validity};
 
 /// A [`Problem`] with its addresses. Each is on the problem's device, is aligned for its type, and
@@ -100,24 +102,39 @@ pub struct RunningUpdate<P> {
 }
 
 impl<P: Param> RunningUpdate<P> {
-    /// Updates one channel. Call it once for every channel, even of an empty batch: the updated
-    /// values may have a place of their own.
+    /// Updates some channels from `batch`, which counts from the first of them. Every channel needs
+    /// that once, even in an empty batch: the updated values may have a place of their own.
     ///
     /// # Safety
     ///
-    /// The call must still be running, `channel` must exist, and no other thread may be updating it.
+    /// The call must still be running, the channels must exist, and no other thread may be updating
+    /// them.
     #[inline(always)]
-    pub unsafe fn apply(&self, channel: usize, batch: &Moments) {
-        let variance = self.estimator.variance(batch);
-        let finite = |value| P::from_f64(value).to_f64().is_finite();
-        let usable = (batch.count > 0.0) & finite(batch.mean) & finite(variance);
-        for (index, new) in [batch.mean, variance].into_iter().enumerate() {
-            // SAFETY: both arrays have an entry for the channel, which is this thread's alone.
-            unsafe {
-                let old = *self.old[index].add(channel);
-                let blend = P::from_f64((1.0 - self.weight) * old.to_f64() + self.weight * new);
-                *self.updated[index].add(channel) = if usable { blend } else { old };
-            }
+    pub unsafe fn apply(&self, channels: Range<usize>, batch: impl Fn(usize) -> Moments) {
+        // The loop only vectorises over arrays that are known to be apart, so it works in place.
+        // SAFETY: each array has entries for the channels, and the updated ones are this thread's.
+        let [means, variances] = [0, 1].map(
+            #[inline(always)]
+            |index| unsafe {
+                let (old, updated) =
+                    (self.old[index].add(channels.start), self.updated[index].add(channels.start));
+                if old != updated {
+                    old.copy_to(updated, channels.len());
+                }
+                std::slice::from_raw_parts_mut(updated, channels.len())
+            },
+        );
+        let (weight, estimator) = (self.weight, self.estimator);
+        for (index, (mean, variance)) in means.iter_mut().zip(variances).enumerate() {
+            let batch = batch(index);
+            let new_variance = estimator.variance(&batch);
+            let finite = |value| P::from_f64(value).to_f64().is_finite();
+            let usable = (batch.count > 0.0) & finite(batch.mean) & finite(new_variance);
+            let blend = |old: P, new: f64| {
+                let blend = P::from_f64((1.0 - weight) * old.to_f64() + weight * new);
+                if usable { blend } else { old }
+            };
+            (*mean, *variance) = (blend(*mean, batch.mean), blend(*variance, new_variance));
         }
     }
 }

@@ -8,7 +8,7 @@ use std::slice::from_raw_parts_mut;
 
 use batchnorm_core::{DType, Moments, Param, inverse_deviation};
 
-use crate::kernels::Coefficients;
+use crate::kernels::{Coefficients, Step};
 use crate::scratch::GroupSpace;
 use crate::simd::two_to;
 
@@ -19,6 +19,10 @@ const SMALL: f64 = two_to(-100);
 
 /// Up to this scale, the mean of an f32 sweep is good enough for `y`.
 const LARGE_SCALE: f64 = 16.0;
+
+/// A center within this many deviations of zero, and this size once scaled, need not be subtracted:
+/// the two roundings that it then multiplies stay under a fifth of the contract.
+const SMALL_CENTER: f64 = 16.0;
 
 /// A view of some channels of a group. The mean is `center + remainder`, and the center is exact in
 /// the parameter type.
@@ -175,11 +179,11 @@ impl Channels<'_> {
             }
         }
         for channel in 0..len {
-            center[channel] = canonical(center[channel]);
-            gain[channel] = canonical(gain[channel] * self.inverse[channel]);
-            offset[channel] = canonical(offset[channel] - self.remainder[channel] * gain[channel]);
-            let large =
-                too_large(center[channel]) | too_large(gain[channel]) | too_large(offset[channel]);
+            let slope = gain[channel] * self.inverse[channel];
+            let values =
+                [center[channel], slope, offset[channel] - self.remainder[channel] * slope];
+            [center[channel], gain[channel], offset[channel]] = values.map(canonical);
+            let large = values.into_iter().fold(false, |any, value| any | too_large(value));
             self.wide[channel] = u8::from(is_narrow::<P>() & large);
         }
     }
@@ -216,14 +220,37 @@ impl Channels<'_> {
         for channel in 0..len {
             let share = 1.0 / count(channel);
             let (mean, moment) = (self.sums[0][channel] * share, self.sums[1][channel] * share);
-            tilt[channel] = canonical(-moment * self.inverse[channel]);
-            bias[channel] = canonical(-mean - self.remainder[channel] * tilt[channel]);
-            let unusual = |value| too_large(value) | too_small(value);
-            let out_of_range = unusual(gain[channel])
-                | unusual(moment)
-                | unusual(tilt[channel])
-                | unusual(bias[channel]);
+            let factor = if is_narrow::<P>() { gain[channel] } else { 1.0 };
+            let slope = -moment * factor * self.inverse[channel];
+            let constant = -mean * factor - self.remainder[channel] * slope;
+            let out_of_range = [gain[channel], moment * factor, slope, constant]
+                .into_iter()
+                .fold(false, |any, value| any | too_large(value) | too_small(value));
+            [tilt[channel], bias[channel]] = [slope, constant].map(canonical);
             self.wide[channel] |= u8::from(is_narrow::<P>() & out_of_range);
         }
+    }
+
+    /// Moves each small center into the offset and the bias of a writing step, and says whether that
+    /// left none. What it costs in accuracy is far below the rounding of a half type.
+    #[inline(always)]
+    pub(crate) fn absorb_small_centers(&mut self, step: Step) -> bool {
+        let len = self.len();
+        let Coefficients { center, gain, offset, tilt, bias } = &mut self.coefficients;
+        let mut any_left = false;
+        for channel in 0..len {
+            let mean = center[channel];
+            let small = (mean * mean <= SMALL_CENTER * SMALL_CENTER * self.variance[channel])
+                & ((mean * gain[channel]).abs() <= SMALL_CENTER);
+            let less =
+                |term: f64, slope: f64| if small { canonical(term - mean * slope) } else { term };
+            offset[channel] = less(offset[channel], gain[channel]);
+            if step == Step::GradApply {
+                bias[channel] = less(bias[channel], tilt[channel]);
+            }
+            center[channel] = if small { 0.0 } else { mean };
+            any_left |= !small;
+        }
+        !any_left
     }
 }

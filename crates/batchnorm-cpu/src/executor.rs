@@ -40,9 +40,9 @@ pub trait Executor: Debug + Send + Sync {
 
     /// Calls `work` with each worker's index in `0..workers`, at once or one after another.
     ///
-    /// A worker that finishes its share takes over the others', and none waits for another. So once
-    /// one call has returned, those that have not started can be left out. A panic in `work`
-    /// must reach the caller.
+    /// A worker that finishes its share takes over the others', and none waits for one that has not
+    /// started. So once one call has returned, those can be left out. A panic in `work` must reach
+    /// the caller.
     fn run(&self, workers: usize, work: &(dyn Fn(usize) + Sync));
 }
 
@@ -148,7 +148,7 @@ impl Mailbox {
 }
 
 /// Spins at first. After that, the thread that is waited for may need this very core.
-fn wait_a_little(since: Instant) {
+pub(crate) fn wait_a_little(since: Instant) {
     if since.elapsed() < SPIN { std::hint::spin_loop() } else { std::thread::yield_now() }
 }
 

@@ -10,7 +10,7 @@ use crate::kernels::ValidityBits;
 use crate::passes::{Group, Seat};
 use crate::pivots::Samples;
 use crate::schedule::Sharing;
-use crate::team::{Order, Team};
+use crate::team::{Crew, Order, Team};
 use crate::validity;
 
 /// Only [`run`] makes one, from a call that fits the recipe.
@@ -52,27 +52,32 @@ pub(crate) unsafe fn run(recipe: &Recipe, call: &Call) -> Attached {
         job.validity = Some(ValidityBits(bits.as_ptr()));
     }
     let everyone = Team { executor: &*recipe.executor, workers: schedule.workers };
-    let alone = Team { workers: 1, ..everyone };
-    let (across_groups, within_group) = match schedule.sharing {
-        Sharing::WholeGroups => (everyone, alone),
-        Sharing::EachStep => (alone, everyone),
-    };
-    across_groups.share(
-        tiling.channels.div_ceil(schedule.group),
-        Order::Ascending,
-        &|worker, groups| {
-            let space = recipe.scratch.group_space(call.address(Arg::Scratch), worker);
-            for start in groups.map(|group| group * schedule.group) {
-                let seat = Seat { job: &job, team: within_group, worker, space };
-                let channels = start..tiling.channels.min(start + schedule.group);
-                match recipe.dtype {
-                    DType::F64 => Group::<f64>::new(seat, channels).run(),
-                    _ => Group::<f32>::new(seat, channels).run(),
-                }
-            }
-        },
-    );
+    let groups = tiling.channels.div_ceil(schedule.group);
+    match schedule.sharing {
+        Sharing::WholeGroups => everyone.share(groups, Order::Ascending, &|worker, groups| {
+            job.run_groups(Crew::Team(Team { workers: 1, ..everyone }), worker, groups);
+        }),
+        Sharing::EachStep => job.run_groups(Crew::Team(everyone), 0, &mut (0..groups)),
+        Sharing::WholePass => everyone.fork(&|member| {
+            job.run_groups(Crew::Member(member), member.worker, &mut (0..groups));
+        }),
+    }
     let attached =
         !call.address::<u8>(Arg::Attachment).is_null() && !job.gate_bits_incomplete.into_inner();
     if attached { Attached::Yes } else { Attached::No }
+}
+
+impl Job<'_> {
+    fn run_groups(&self, crew: Crew, worker: usize, groups: &mut dyn Iterator<Item = usize>) {
+        let Recipe { tiling, schedule, scratch, dtype, .. } = self.recipe;
+        let space = scratch.group_space(self.call.address(Arg::Scratch), worker);
+        for start in groups.map(|group| group * schedule.group) {
+            let seat = Seat { job: self, crew, worker, space };
+            let channels = start..tiling.channels.min(start + schedule.group);
+            match dtype {
+                DType::F64 => Group::<f64>::new(seat, channels).run(),
+                _ => Group::<f32>::new(seat, channels).run(),
+            }
+        }
+    }
 }

@@ -25,6 +25,16 @@ impl Partials {
         self.arrays.map(|array| array.wrapping_add(slot * self.pitch))
     }
 
+    /// # Safety
+    ///
+    /// The slot must be this thread's, and `from` another one with as many channels.
+    pub(crate) unsafe fn fill(&self, slot: usize, from: [*mut f64; 2]) {
+        for (to, from) in self.slot(slot).into_iter().zip(from) {
+            // SAFETY: the caller's.
+            unsafe { to.copy_from_nonoverlapping(from, self.channels) };
+        }
+    }
+
     /// Adds up `chunks`, which must be a subtree and not empty, and returns the slot of the result.
     ///
     /// `leaf` supplies the sums of a subtree of at most `leaf_len` chunks, a power of two. It is

@@ -6,6 +6,9 @@ use batchnorm_core::{Arg, ChannelAxis, DType, Element, Geometry};
 use crate::simd::two_to;
 use crate::tuning::{MAX_PIVOT_SAMPLES, pivot_samples};
 
+/// The channels whose samples are collected at once.
+const BATCH: usize = 32;
+
 /// Offsets within a channel of `x`.
 #[derive(Clone, Debug)]
 pub(crate) struct Samples(ArrayVec<usize, MAX_PIVOT_SAMPLES>);
@@ -23,7 +26,7 @@ impl Samples {
             let row = geometry.row_offsets(position / inner.size)[Arg::X];
             Some(row + position % inner.size * inner.strides[Arg::X])
         };
-        Self((1..=pivot_samples(values)).filter_map(offset).collect())
+        Self((1..=pivot_samples(values, inner.size)).filter_map(offset).collect())
     }
 
     /// Writes the pivots of the channels from `first` on. They are finite, and exact in `T::Param`.
@@ -40,15 +43,25 @@ impl Samples {
         pivots: &mut [f64],
     ) {
         // SAFETY: the caller's.
-        let value = |offset: usize| widen(unsafe { *x.add(offset) });
+        let value = |offset: usize| unsafe { *x.add(offset) };
         pivots.fill(0.0);
         for sample in &self.0 {
-            let channels = pivots.iter_mut().zip(first..);
-            match (axis.block, axis.stride) {
-                (1, 1) => channels.for_each(|(sum, channel)| *sum += value(sample + channel)),
-                _ => {
-                    channels.for_each(|(sum, channel)| *sum += value(sample + axis.offset(channel)))
+            if (axis.block, axis.stride) == (1, 1) {
+                let channels = pivots.iter_mut().zip(first..);
+                channels.for_each(|(sum, channel)| *sum += widen(value(sample + channel)));
+                continue;
+            }
+            // A loop that only collects keeps more cache misses in flight, and the next vectorises.
+            for (sums, first) in pivots.chunks_mut(BATCH).zip((first..).step_by(BATCH)) {
+                let mut values = [T::default(); BATCH];
+                let channels = values[..sums.len()].iter_mut().zip(first..);
+                match axis.block {
+                    1 => channels
+                        .for_each(|(to, channel)| *to = value(sample + channel * axis.stride)),
+                    _ => channels
+                        .for_each(|(to, channel)| *to = value(sample + axis.offset(channel))),
                 }
+                sums.iter_mut().zip(values).for_each(|(sum, value)| *sum += widen(value));
             }
         }
         let share = 1.0 / self.0.len() as f64;

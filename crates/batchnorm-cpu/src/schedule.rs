@@ -30,6 +30,8 @@ pub(crate) enum Sharing {
     WholeGroups,
     /// All workers share each step of a group, task by task: one fork per step.
     EachStep,
+    /// The same for the only group, in one fork: each worker does the algebra between the steps itself.
+    WholePass,
 }
 
 /// The tasks of a step on a group: each strip of its channels, in each part of the units.
@@ -85,6 +87,17 @@ impl Schedule {
             None => (Sharing::EachStep, load.shared_group(), load.workers),
         };
         let group = group.min(channels.next_multiple_of(tiling.quantum));
+        // A worker that lags behind would find its inputs overwritten.
+        let keeps_inputs =
+            !problem.in_place() || problem.pass() == Pass::Inference && !problem.updates();
+        let is_brief =
+            load.workers <= MAX_MEMBERS && traffic / load.workers <= MEMBER_CACHES * caches.private;
+        let sharing = match sharing {
+            Sharing::EachStep if group >= channels && keeps_inputs && is_brief => {
+                Sharing::WholePass
+            }
+            _ => sharing,
+        };
         let shared = caches.shared_by(load.workers);
         let uncached =
             traffic > shared && load.bytes_of(channels) as f64 > shared as f64 * STREAM_FILL;
@@ -273,7 +286,7 @@ mod tests {
         let groups = cut(tiling.channels, schedule.group);
         let load: usize = match schedule.sharing {
             Sharing::WholeGroups => busiest(groups.collect()) * chunks.iter().sum::<usize>(),
-            Sharing::EachStep => {
+            Sharing::EachStep | Sharing::WholePass => {
                 let tasks = |strip| chunks.iter().map(move |values| strip * values);
                 groups.map(|group| busiest(cut(group, grid.strip).flat_map(tasks).collect())).sum()
             }

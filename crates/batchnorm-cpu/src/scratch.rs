@@ -94,10 +94,10 @@ impl ScratchLayout {
             group: schedule.group,
             chunks: tiling.chunks,
             workers: schedule.workers,
-            group_spaces: if schedule.sharing == Sharing::WholeGroups {
-                schedule.workers
-            } else {
-                1
+            group_spaces: match schedule.sharing {
+                Sharing::WholeGroups => schedule.workers,
+                Sharing::EachStep => 1,
+                Sharing::WholePass => schedule.workers + 1,
             },
             workspace_bytes: 0,
             group_space_bytes: 0,
@@ -130,6 +130,11 @@ impl ScratchLayout {
     pub(crate) fn group_space(&self, scratch: *mut u8, index: usize) -> GroupSpace {
         let used = self.workers * self.workspace_bytes + index * self.group_space_bytes;
         self.carve_group_space(&mut Arena { base: scratch, used })
+    }
+
+    /// The partial sums that the members of a [`Sharing::WholePass`] pass to one another.
+    pub(crate) fn common_partials(&self, scratch: *mut u8) -> [*mut f64; 2] {
+        self.group_space(scratch, self.workers).partials
     }
 
     #[inline]

@@ -13,7 +13,7 @@ use crate::schedule::Grid;
 use crate::scratch::{GroupSpace, Workspace};
 use crate::simd::{Float, fence_streams};
 use crate::tables::TABLE_PADDING;
-use crate::team::{Team, part};
+use crate::team::{Crew, Round, part};
 use crate::visit::Visit;
 
 /// A step, and the group whose channels it sweeps.
@@ -25,6 +25,7 @@ pub(crate) struct Sweep<'a> {
     pub(crate) space: GroupSpace,
     /// For each of them, nonzero if it needs f64. Its whole quantum is then computed in f64.
     pub(crate) wide: &'a [u8],
+    pub(crate) centers_are_zero: bool,
 }
 
 // SAFETY: workers only read the group's coefficients, and each task has its own partial sums.
@@ -43,15 +44,17 @@ impl Sweep<'_> {
     /// # Safety
     ///
     /// The group's space must hold the coefficients of the step. These channels of the outputs and of
-    /// the space, and the workspaces from `first_worker` on, must be this team's alone.
-    pub(crate) unsafe fn run(&self, channels: Range<usize>, team: Team, first_worker: usize) {
+    /// the space, and the workspaces from `first_worker` on, must be this crew's alone.
+    pub(crate) unsafe fn run(&self, channels: Range<usize>, crew: Crew, first_worker: usize) {
         let Recipe { schedule, scratch, .. } = self.job.recipe;
         let Grid { strip, parts, batch, order } = schedule.grid(self.step);
         let batches = parts.div_ceil(batch);
-        team.share(channels.len().div_ceil(strip) * batches, order, &|worker, tasks| {
+        let round = if self.step.reduces() { Round::Awaited } else { Round::Last };
+        crew.share(round, channels.len().div_ceil(strip) * batches, order, &|worker, tasks| {
             let workspace =
                 scratch.workspace(self.job.call.address(Arg::Scratch), first_worker + worker);
-            let mut worker = Worker { sweep: self, workspace, in_tables: None };
+            let mut worker =
+                Worker { sweep: self, workspace, partials: self.task_sums(crew), in_tables: None };
             for task in tasks {
                 let (start, first) =
                     (channels.start + task / batches * strip, task % batches * batch);
@@ -69,40 +72,53 @@ impl Sweep<'_> {
         });
         if self.step.reduces() {
             // SAFETY: the tasks are over.
-            unsafe { self.finish_sums(&channels, parts, batch) };
+            unsafe { self.finish_sums(self.task_sums(crew), &channels) };
         }
     }
 
-    /// Adds up what the tasks left, each in the slot of its first chunk.
+    /// Where each task leaves its sums, in the slot of its first chunk.
+    fn task_sums(&self, crew: Crew) -> [*mut f64; 2] {
+        match crew {
+            Crew::Member(_) => {
+                self.job.recipe.scratch.common_partials(self.job.call.address(Arg::Scratch))
+            }
+            Crew::Team(_) | Crew::Apart => self.space.partials,
+        }
+    }
+
+    /// Adds up what the tasks left. Sums that other members still need stay as they are.
     ///
     /// # Safety
     ///
-    /// These channels of the space must be this thread's.
-    unsafe fn finish_sums(&self, channels: &Range<usize>, chunks: usize, batch: usize) {
-        let partials = self.partials(channels);
+    /// These channels of the space must be this thread's, and nobody may write `task_sums`.
+    unsafe fn finish_sums(&self, task_sums: [*mut f64; 2], channels: &Range<usize>) {
+        let Grid { parts, batch, .. } = self.job.recipe.schedule.grid(self.step);
+        let (left, own) =
+            (self.partials(task_sums, channels), self.partials(self.space.partials, channels));
+        let sums = self.partials(self.space.sums, channels);
         // SAFETY: the caller's.
         unsafe {
-            let slot = (chunks > 0)
-                .then(|| partials.add_up(0..chunks, batch, 0, &mut |task, _| task.start));
-            for (index, sums) in self.space.sums.into_iter().enumerate() {
-                let sums = sums.add(channels.start - self.group.start);
-                match slot {
-                    Some(slot) => {
-                        sums.copy_from_nonoverlapping(partials.slot(slot)[index], channels.len())
-                    }
-                    None => sums.write_bytes(0, channels.len()),
-                }
+            if parts == 0 {
+                return sums
+                    .slot(0)
+                    .into_iter()
+                    .for_each(|sums| sums.write_bytes(0, channels.len()));
             }
+            let slot = own.add_up(0..parts, batch, 0, &mut |task, free| {
+                if left.arrays == own.arrays {
+                    return task.start;
+                }
+                own.fill(free, left.slot(task.start));
+                free
+            });
+            sums.fill(0, own.slot(slot));
         }
     }
 
-    fn partials(&self, channels: &Range<usize>) -> Partials {
+    fn partials(&self, arrays: [*mut f64; 2], channels: &Range<usize>) -> Partials {
         Partials {
             isa: self.job.recipe.isa,
-            arrays: self
-                .space
-                .partials
-                .map(|array| array.wrapping_add(channels.start - self.group.start)),
+            arrays: arrays.map(|array| array.wrapping_add(channels.start - self.group.start)),
             pitch: self.group.len(),
             channels: channels.len(),
         }
@@ -117,6 +133,7 @@ impl Sweep<'_> {
 struct Worker<'a> {
     sweep: &'a Sweep<'a>,
     workspace: Workspace,
+    partials: [*mut f64; 2],
     in_tables: Option<Strip>,
 }
 
@@ -125,7 +142,7 @@ impl Worker<'_> {
     ///
     /// These channels in these parts, their partial sums and the workspace must be this thread's.
     unsafe fn run_task(&mut self, channels: Range<usize>, parts: Range<usize>) {
-        let sweep = self.sweep;
+        let (sweep, partials) = (self.sweep, self.partials);
         let Recipe { tiling, schedule, dtype, .. } = sweep.job.recipe;
         let width = if sweep.any_wide(&channels) { tiling.quantum } else { channels.len() };
         let mut run_part = |index: usize, slot: usize| {
@@ -141,7 +158,7 @@ impl Worker<'_> {
         if sweep.step.reduces() {
             // SAFETY: a subtree uses no more slots than it has chunks, and those are this task's.
             unsafe {
-                sweep.partials(&channels).add_up(
+                sweep.partials(partials, &channels).add_up(
                     parts.clone(),
                     1,
                     parts.start,
@@ -198,7 +215,7 @@ impl Worker<'_> {
         }
 
         if step.reduces() {
-            let partials = self.sweep.partials(&strip.channels).slot(slot);
+            let partials = self.sweep.partials(self.partials, &strip.channels).slot(slot);
             for (totals, partials) in self.workspace.totals.into_iter().zip(partials) {
                 // SAFETY: the caller's.
                 let (totals, partials) = unsafe {

@@ -7,9 +7,12 @@ use std::time::Duration;
 
 // Kernels.
 
-/// Vectors that a planar kernel sums, in two sets of lanes, before it merges them in f64. Longer
-/// runs merge less often and round more.
-pub(crate) const PLANAR_RUN: usize = 64;
+/// Vectors of a plane that a planar kernel sums in two sets of lanes: an even number. Longer pieces
+/// are merged less often and round more.
+pub(crate) const PLANAR_PIECE: usize = 56;
+
+/// Pieces that a planar kernel sums before it merges them in f64. The trade is the same.
+pub(crate) const PLANAR_RUN: usize = 8;
 
 /// Rows that an interleaved kernel sums in registers. More rows load the sums less often, and read
 /// more streams at once.
@@ -71,9 +74,11 @@ pub(crate) fn design_workers(bytes: usize) -> usize {
 /// The busiest worker's load over the mean that a tiling aims for. Less needs more partial sums.
 pub(crate) const TILING_IMBALANCE: f64 = 1.2;
 
-/// The values of a channel that its pivot is the mean of. With more, a second sweep is rarer.
-pub(crate) fn pivot_samples(values: usize) -> usize {
-    (values / 128).clamp(4, MAX_PIVOT_SAMPLES).next_power_of_two().min(values)
+/// The values of a channel that its pivot is the mean of. With more, a second sweep is rarer. In
+/// planes each costs a cache miss, and a second sweep takes only a few channels.
+pub(crate) fn pivot_samples(values: usize, plane: usize) -> usize {
+    let samples = if plane > 1 { values.isqrt() / 8 } else { values / 128 };
+    samples.clamp(4, MAX_PIVOT_SAMPLES).next_power_of_two().min(values)
 }
 
 pub(crate) const MAX_PIVOT_SAMPLES: usize = 16;
@@ -105,6 +110,12 @@ pub(crate) const SHARED_CHANNEL_BYTES: usize = 400;
 pub(crate) const BATCHES_PER_WORKER: usize = 2;
 pub(crate) const BATCH_IMBALANCE: f64 = 1.03;
 
+/// The most workers, and the most private caches' worth of traffic for each, at which each works out
+/// all channels for itself. That saves a fork and passing the coefficients around, but whatever must
+/// be swept again is swept by each.
+pub(crate) const MAX_MEMBERS: usize = 8;
+pub(crate) const MEMBER_CACHES: usize = 5;
+
 /// The imbalance up to which workers take whole groups. Sharing each group instead balances better,
 /// but forks twice and reuses caches less.
 pub(crate) const GROUP_IMBALANCE: f64 = 1.15;
@@ -114,6 +125,12 @@ pub(crate) const PREFETCH_BYTES: usize = 4096;
 
 /// The same beside wide tables, which more would push out of the first-level cache.
 pub(crate) const CROWDED_PREFETCH_BYTES: usize = 1536;
+
+/// An interleaved reducing step whose rows hold more bytes than this, over the tensors that it reads,
+/// prefetches only [`ROW_PREFETCH_BYTES`] ahead in each row. A whole block ahead hides more latency,
+/// as long as two blocks fit the first-level cache.
+pub(crate) const LONG_ROW_BYTES: usize = 1024;
+pub(crate) const ROW_PREFETCH_BYTES: usize = 512;
 
 /// Runs up to this long prefetch the next run instead of their own continuation. That covers each
 /// run's start, but holds a whole run of every tensor in the first-level cache.

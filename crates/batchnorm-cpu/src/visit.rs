@@ -28,7 +28,7 @@ impl Visit<'_> {
     /// The region's outputs and the workspace must be this thread's. A region that is repacked must
     /// fit the staging buffers.
     pub(crate) unsafe fn run(&self) {
-        let Recipe { tiling, isa, .. } = self.recipe();
+        let Recipe { tiling, schedule, isa, .. } = self.recipe();
         let (mut tile, mut mode) = (self.tile_without_operands(), self.mode_without_stores());
         let row_offsets = tiling.geometry.row_offsets(self.region.row);
         for tensor in Arg::TENSORS {
@@ -54,12 +54,14 @@ impl Visit<'_> {
                 continue;
             }
             let mut operand = self.direct_operand(tensor, row_offsets[tensor]);
-            operand.ahead =
-                match tensor == Arg::Y && access == Access::Read && mode.gate_bits.is_some() {
-                    // Only each run's partial vector is read, so the next one is a row away.
-                    true => operand.row_stride,
-                    false => self.prefetch_distance(&operand, &tile),
-                };
+            operand.ahead = match tensor {
+                // Only each run's partial vector is read, so the next one is a row away.
+                Arg::Y if access == Access::Read && mode.gate_bits.is_some() => operand.row_stride,
+                Arg::X | Arg::Dy if schedule.prefetch_next_group && !self.sweep.step.reduces() => {
+                    tiling.geometry.channel_axis(tensor).offset(schedule.group)
+                }
+                _ => self.prefetch_distance(&operand, &tile),
+            };
             store.stream = access == Access::Write && self.streams(tensor, &operand, &tile);
             tile.operands[tensor] = operand;
         }
@@ -159,21 +161,23 @@ impl Visit<'_> {
 
     fn mode_without_stores(&self) -> Mode {
         let Sweep { job, step, .. } = *self.sweep;
-        let (Recipe { tiling, schedule, .. }, problem) = (job.recipe, job.call.problem());
+        let problem = job.call.problem();
         let mut gate_bits = NonNull::new(job.call.address(Arg::Attachment));
         if self.is_widened() && gate_bits.take().is_some() && step == Step::Apply {
             job.gate_bits_incomplete.store(true, Relaxed);
         }
         let x = job.call.address::<u8>(Arg::X).addr();
-        let next_group = || tiling.geometry.channel_axis(Arg::X).offset(schedule.group);
+
         Mode {
             activation: problem.activation(),
             residual: problem.has(Arg::Residual),
             frozen: step == Step::GradApply
                 && (problem.pass() == Pass::FrozenBackward || !problem.has(Arg::Dx)),
+            widened: self.is_widened(),
+            centers_are_zero: self.sweep.centers_are_zero,
             gate_bits: gate_bits.map(|bits| GateBits { address: bits.as_ptr(), x }),
             validity: job.validity,
-            next_group: schedule.prefetch_next_group.then(next_group),
+
             stores: PerTensor::default(),
         }
     }
@@ -190,7 +194,13 @@ impl Visit<'_> {
             near.div_ceil(run).next_multiple_of(block).wrapping_mul(operand.row_stride)
         };
         let run = match (self.recipe().tiling.family, self.sweep.step.reduces()) {
-            (Family::Interleaved, true) => return rows_ahead(tile.len, ROW_BLOCK),
+            (Family::Interleaved, true) => {
+                let tensors = if self.sweep.step == Step::Moments { 1 } else { 2 };
+                return match tensors * tile.len * size > LONG_ROW_BYTES {
+                    true => ROW_PREFETCH_BYTES / size,
+                    false => rows_ahead(tile.len, ROW_BLOCK),
+                };
+            }
             (Family::Planar, true) => tile.len,
             (_, false) => adjacent_in_row(operand, tile),
         };

@@ -135,11 +135,11 @@ unsafe fn record(call: &Call, statistics: Statistics) {
     }
     if let Some(update) = call.running_update::<f32>() {
         let count = problem.x().values_per_channel() as f64;
-        for (channel, (&mean, &variance)) in means.iter().zip(variances).enumerate() {
-            let batch =
-                Moments { count, mean: mean.into(), remainder: 0.0, variance: variance.into() };
-            // SAFETY: the call is running, the channel exists, and this is the only thread.
-            unsafe { update.apply(channel, &batch) };
-        }
+        let batch = |channel: usize| {
+            let (mean, variance) = (means[channel].into(), variances[channel].into());
+            Moments { count, mean, remainder: 0.0, variance }
+        };
+        // SAFETY: the call is running, the channels exist, and this is the only thread.
+        unsafe { update.apply(0..means.len(), batch) };
     }
 }

@@ -45,6 +45,8 @@ const GATE_BITS: u8 = 2;
 /// The residual in forward, and its gradient in backward.
 const RESIDUAL: u8 = 4;
 const PADDED: u8 = 8;
+/// Each writing kernel for a half type has a twin with this. Those for wider types wait for memory.
+const UNCENTERED: u8 = 16;
 /// Any call at all.
 const ANY: u8 = u8::MAX;
 
@@ -58,6 +60,9 @@ fn traits(Choice { step, tile, mode, .. }: Choice) -> u8 {
         let operand = tile.operands[tensor];
         !operand.address.is_null() && steps(operand) != steps(tile.operands[Arg::X])
             || mode.stores[tensor].accumulate
+            || tensor == Arg::DResidual
+                && mode.stores[tensor].wanted
+                && mode.stores[tensor].stream != mode.stores[Arg::Dx].stream
     };
     let relu = mode.activation == Activation::Relu;
     if mode.frozen
@@ -78,32 +83,32 @@ fn traits(Choice { step, tile, mode, .. }: Choice) -> u8 {
 ///
 /// The call must have the traits.
 #[inline(always)]
-unsafe fn specialised(traits: u8, step: Step, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
+unsafe fn specialised(traits: u8, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
     if traits == ANY {
-        return (*tile, *mode);
+        return (*tile, Mode { centers_are_zero: false, ..*mode });
     }
     let has = |flag: u8| traits & flag != 0;
     let operands = PerTensor::from_fn(|arg| {
         let (own, x) = (tile.operands[arg], tile.operands[Arg::X]);
-        // Beside gate bits, backward reads little of `y`, and prefetches it in a way of its own.
-        let ahead = if arg == Arg::Y && step != Step::Apply { own.ahead } else { x.ahead };
+        let ahead = if arg == Arg::Dy { x.ahead } else { own.ahead };
         Operand { address: own.address, ahead, ..x }
     });
     let store = |arg| Store {
         wanted: arg != Arg::DResidual || has(RESIDUAL),
         accumulate: false,
-        ..mode.stores[arg]
+        stream: mode.stores[if arg == Arg::DResidual { Arg::Dx } else { arg }].stream,
     };
     let mode = Mode {
         activation: if has(RELU) { Activation::Relu } else { Activation::Identity },
         residual: has(RESIDUAL),
         frozen: false,
+        centers_are_zero: has(UNCENTERED),
         // SAFETY: the caller's.
         gate_bits: has(GATE_BITS).then(|| unsafe { mode.gate_bits.unwrap_unchecked() }),
         // SAFETY: the caller's.
         validity: has(PADDED).then(|| unsafe { mode.validity.unwrap_unchecked() }),
         stores: PerTensor::from_fn(store),
-        next_group: mode.next_group,
+        ..*mode
     };
     (Tile { operands, ..*tile }, mode)
 }
@@ -118,7 +123,7 @@ macro_rules! kernels {
                 unsafe fn run<S: Math<F>>(simd: S, tile: &Tile, mode: &Mode) {
                     // SAFETY: the caller's.
                     unsafe {
-                        let (tile, mode) = specialised(TRAITS, Step::$step, tile, mode);
+                        let (tile, mode) = specialised(TRAITS, tile, mode);
                         if PLANAR {
                             planar::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
                         } else {
@@ -145,7 +150,14 @@ macro_rules! kernels {
             // Behind a constant, the copies are not even compiled where they are not wanted.
             if const { I::SPECIALISED } {
                 match (choice.step, traits(choice)) {
-                    $($((Step::$step, found) if found == $traits => return entry!($step, $traits),)*)*
+                    $($((Step::$step, found) if found == $traits => {
+                        if const { size_of::<T>() == 2 && !Step::$step.reduces() } {
+                            if choice.mode.centers_are_zero {
+                                return entry!($step, $traits | UNCENTERED);
+                            }
+                        }
+                        return entry!($step, $traits);
+                    })*)*
                     _ => {}
                 }
             }

@@ -3,7 +3,7 @@
 use batchnorm_core::{Arg, Element, PerTensor};
 
 use super::site::{Run, Site};
-use super::steps::{Coefficients, Map, Reduce};
+use super::steps::{Coefficients, Map, Reduce, add_terms};
 use super::{Mode, Tile};
 use crate::simd::{Float, Mask, Math, Rounding, Vector};
 use crate::tuning::{INTERLEAVED_RUN, ROW_BLOCK};
@@ -127,11 +127,18 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
 ) {
     let lanes = Vector::<S, F>::LANES;
     let row_stride = |arg: Arg| tile.operands[arg].row_stride;
-    // A block is read column by column, which hardware prefetchers follow badly. So where rows are
-    // adjacent, the prefetches go through the coming block in memory order.
-    let choose = |arg, adjacent, apart| if row_stride(arg) == tile.len { adjacent } else { apart };
-    let ahead_by_row = PerTensor::from_fn(|arg| choose(arg, lanes, row_stride(arg)));
-    let ahead_by_column = PerTensor::from_fn(|arg| choose(arg, (ROW_BLOCK - 1) * lanes, 0));
+    // A block is read column by column, which hardware prefetchers follow badly. Where rows are short
+    // and adjacent, the prefetches go through a coming block in memory order. A block of long rows
+    // would not fit the cache twice, so they run ahead within each row, and on into the next block's.
+    let lead = tile.operands[Arg::X].ahead;
+    let within_rows = lead < tile.len;
+    let in_order = |arg| !within_rows && row_stride(arg) == tile.len;
+    let ahead_by_row =
+        PerTensor::from_fn(|arg| if in_order(arg) { lanes } else { row_stride(arg) });
+    let ahead_by_column =
+        PerTensor::from_fn(|arg| if in_order(arg) { (ROW_BLOCK - 1) * lanes } else { 0 });
+    let last_before_wrap =
+        if within_rows { (tile.len - lead - 1) / lanes * lanes } else { usize::MAX };
 
     let mut block = Run::<T>::first(tile);
     for first_row in (0..tile.rows).step_by(ROW_BLOCK) {
@@ -147,8 +154,7 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
                 let (channel, mut run) = (columns.coefficients(), top);
                 let mut sums = [Vector::splat(simd, 0.0); 2];
                 for row in rows.clone() {
-                    let [u, d] = Step::valid_terms(&columns.site(&run, row), &channel);
-                    sums = [sums[0] + u, u.mul_add(d, sums[1])];
+                    sums = add_terms(sums, Step::valid_terms(&columns.site(&run, row), &channel));
                     run = run.moved_apart(row_stride, |arg| ahead_by_row[arg]);
                 }
                 for (mut sum, so_far) in sums.into_iter().zip(tile.runs) {
@@ -158,6 +164,12 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
                     sum.store(so_far.cast::<F>().add(columns.first), lanes, Rounding::Exact);
                 }
                 top = top.moved_apart(|_| 0, |arg| ahead_by_column[arg]);
+                if columns.first == last_before_wrap {
+                    let wrap = |arg| {
+                        (ROW_BLOCK * row_stride(arg)).wrapping_sub(last_before_wrap + lanes + lead)
+                    };
+                    top = top.moved_apart(|_| 0, wrap);
+                }
             },
         );
         if rows.end == tile.rows || rows.end.is_multiple_of(INTERLEAVED_RUN) {

@@ -30,7 +30,7 @@ pub(crate) enum Step {
 }
 
 impl Step {
-    pub(crate) fn reduces(self) -> bool {
+    pub(crate) const fn reduces(self) -> bool {
         matches!(self, Self::Moments | Self::GradSums)
     }
 }
@@ -85,10 +85,13 @@ pub(crate) struct Mode {
     pub(crate) residual: bool,
     /// Whether the statistics are constants, so that `dx` does not depend on `x`.
     pub(crate) frozen: bool,
+    /// Whether the tile holds narrower data as f64.
+    pub(crate) widened: bool,
+    /// Whether the centers need not be subtracted. No bit depends on it.
+    pub(crate) centers_are_zero: bool,
     pub(crate) gate_bits: Option<GateBits>,
     pub(crate) validity: Option<ValidityBits>,
-    /// How far from each value of `x` and `dy` lies the one to prefetch for the next group.
-    pub(crate) next_group: Option<usize>,
+
     pub(crate) stores: PerTensor<Store>,
 }
 

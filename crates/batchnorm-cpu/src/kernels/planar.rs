@@ -3,10 +3,10 @@
 use batchnorm_core::{Arg, Element, PerTensor};
 
 use super::site::{Run, Site};
-use super::steps::{Coefficients, Map, Reduce};
+use super::steps::{Coefficients, Map, Reduce, add_terms};
 use super::{Mode, Tile};
 use crate::simd::{Float, Mask, Math, Vector};
-use crate::tuning::PLANAR_RUN;
+use crate::tuning::{PLANAR_PIECE, PLANAR_RUN};
 
 /// # Safety
 ///
@@ -94,7 +94,8 @@ pub(super) unsafe fn map<Step: Map, S: Math<F>, F: Float, T: Element<Param = F>>
     }
 }
 
-/// Adds each channel's sums to the tile's totals.
+/// Adds each channel's sums to the tile's totals: a piece of a plane in registers, a run of pieces
+/// in `F`, and the runs in f64.
 ///
 /// # Safety
 ///
@@ -108,41 +109,52 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
     let lanes = Vector::<S, F>::LANES;
     let (vectors, rest) = (tile.len / lanes, tile.len % lanes);
     let in_rest = Mask::from_bits(simd, (1 << rest) - 1);
-    let zero = Vector::splat(simd, 0.0);
+    let zeros = [Vector::splat(simd, 0.0); 2];
     let mut run = Run::<T>::first(tile);
     for index in 0..tile.channels {
         // SAFETY: the channel is in the tile.
         let channel = unsafe { coefficients(simd, tile, index) };
-        let mut sums = Sums { totals: [0.0; 2], lanes: [[zero; 2]; 2], room: PLANAR_RUN };
+        let mut sums = Sums { totals: [0.0; 2], lanes: zeros, pieces: 0 };
         let mut plane = Plane { simd, mode, run, position: 0 };
         for row in 0..tile.rows {
             plane.position = tile.position_of(row);
             let mut vector = 0;
-            while vector < vectors {
-                let count = (vectors - vector).min(sums.room);
-                // SAFETY: every site is in the tile.
-                unsafe {
-                    for _ in 0..count / 2 {
-                        sums.add(0, Step::valid_terms(&plane.site(vector, lanes), &channel));
-                        sums.add(1, Step::valid_terms(&plane.site(vector + 1, lanes), &channel));
+            // Two sets of sums take turns, to hide the latency of the additions.
+            let [mut even, mut odd] = [zeros; 2];
+            // SAFETY: every site is in the tile.
+            unsafe {
+                loop {
+                    let end = (vectors & !1).min(vector + PLANAR_PIECE);
+                    while vector < end {
+                        even = add_terms(
+                            even,
+                            Step::valid_terms(&plane.site(vector, lanes), &channel),
+                        );
+                        odd = add_terms(
+                            odd,
+                            Step::valid_terms(&plane.site(vector + 1, lanes), &channel),
+                        );
                         vector += 2;
                     }
-                    if count % 2 == 1 {
-                        sums.add(0, Step::valid_terms(&plane.site(vector, lanes), &channel));
-                        vector += 1;
+                    if vector + 1 >= vectors {
+                        break;
                     }
+                    sums.add_piece(even, odd);
+                    [even, odd] = [zeros; 2];
                 }
-                sums.spend(count);
+                if vector < vectors {
+                    even = add_terms(even, Step::valid_terms(&plane.site(vector, lanes), &channel));
+                }
+                if rest > 0 {
+                    let [u, d] = Step::valid_terms(&plane.site(vectors, rest), &channel);
+                    odd =
+                        add_terms(odd, [in_rest.select(u, zeros[0]), in_rest.select(d, zeros[0])]);
+                }
             }
-            if rest > 0 {
-                // SAFETY: the site is in the tile.
-                let [u, d] = Step::valid_terms(&unsafe { plane.site(vectors, rest) }, &channel);
-                sums.add(1, [in_rest.select(u, zero), in_rest.select(d, zero)]);
-                sums.spend(1);
-            }
+            sums.add_piece(even, odd);
             plane.run = plane.run.moved(|arg| tile.operands[arg].row_stride);
         }
-        sums.spend(sums.room);
+        sums.end_run();
         for (total, sum) in tile.totals.into_iter().zip(sums.totals) {
             // SAFETY: a planar tile has an f64 per channel in each total.
             unsafe { *total.add(index) += sum };
@@ -151,32 +163,30 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
     }
 }
 
-/// One channel's two sums: short runs in the lanes, merged in f64.
+/// One channel's two sums.
 struct Sums<S: Math<F>, F: Float> {
     totals: [f64; 2],
-    /// Two sets take turns, to hide the latency of the additions.
-    lanes: [[Vector<S, F>; 2]; 2],
-    /// How many more vectors this run may take.
-    room: usize,
+    /// Those of the current run, which has this many pieces.
+    lanes: [Vector<S, F>; 2],
+    pieces: usize,
 }
 
 impl<S: Math<F>, F: Float> Sums<S, F> {
     #[inline(always)]
-    fn add(&mut self, set: usize, [u, d]: [Vector<S, F>; 2]) {
-        let [first, second] = self.lanes[set];
-        self.lanes[set] = [first + u, u.mul_add(d, second)];
+    fn add_piece(&mut self, even: [Vector<S, F>; 2], odd: [Vector<S, F>; 2]) {
+        self.lanes = [self.lanes[0] + (even[0] + odd[0]), self.lanes[1] + (even[1] + odd[1])];
+        self.pieces += 1;
+        if self.pieces == PLANAR_RUN {
+            self.end_run();
+        }
     }
 
-    /// Counts added vectors, and ends the run when it is full.
     #[inline(always)]
-    fn spend(&mut self, vectors: usize) {
-        self.room -= vectors;
-        if self.room == 0 {
-            for sum in 0..2 {
-                self.totals[sum] += (self.lanes[0][sum] + self.lanes[1][sum]).sum();
-            }
-            self.lanes = [[self.lanes[0][0].constant(0.0); 2]; 2];
-            self.room = PLANAR_RUN;
+    fn end_run(&mut self) {
+        for (total, lanes) in self.totals.iter_mut().zip(&mut self.lanes) {
+            *total += lanes.sum();
+            *lanes = lanes.constant(0.0);
         }
+        self.pieces = 0;
     }
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use batchnorm_core::{Arg, Element, PerTensor};
+use batchnorm_core::{Activation, Arg, Element, PerTensor};
 
 use super::{Mode, Tile};
 use crate::simd::{Float, Level, Mask, Math, Rounding, Vector, prefetch};
@@ -90,24 +90,10 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
     }
 
     #[inline(always)]
-    fn prefetch(vector: *const T, level: Level) {
-        for line in 0..(Self::LANES * size_of::<T>()).div_ceil(CACHE_LINE) {
-            prefetch(vector.cast::<u8>().wrapping_add(line * CACHE_LINE), level);
-        }
-    }
-
-    #[inline(always)]
     fn prefetch_ahead(&self, tensor: Arg) {
-        Self::prefetch(self.run.ahead[tensor].wrapping_add(self.column), Level::First);
-    }
-
-    /// Prefetches the next group's values of these tensors, if the mode asks for that.
-    #[inline(always)]
-    pub(super) fn prefetch_next_group<const N: usize>(&self, tensors: [Arg; N]) {
-        if let Some(distance) = self.mode.next_group {
-            for tensor in tensors {
-                Self::prefetch(self.address(tensor).wrapping_add(distance), Level::Second);
-            }
+        let vector = self.run.ahead[tensor].wrapping_add(self.column).cast::<u8>();
+        for line in 0..(Self::LANES * size_of::<T>()).div_ceil(CACHE_LINE) {
+            prefetch(vector.wrapping_add(line * CACHE_LINE), Level::First);
         }
     }
 
@@ -124,8 +110,16 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
         if tensor != Arg::Y && !store.wanted {
             return;
         }
-        // The error of `y` counts against 1, and that of a gradient against its own size.
-        let rounding = if tensor == Arg::Y { Rounding::Fast } else { Rounding::Exact };
+        let rounding = match tensor {
+            // Its error counts against 1, and that of a gradient against its own size.
+            Arg::Y => Rounding::Fast,
+            // Short sums and products of half values are exact, and often ties.
+            _ if store.accumulate || self.mode.frozen => Rounding::Exact,
+            Arg::DResidual if matches!(self.mode.activation, Activation::LeakyRelu { .. }) => {
+                Rounding::Exact
+            }
+            _ => Rounding::AnyTies,
+        };
         let mut value = self.unless_padding(value);
         // SAFETY: `new` was promised these values, aligned if they are streamed.
         unsafe {

@@ -9,10 +9,11 @@ use crate::simd::{Float, Mask, Math, Vector, two_to};
 ///
 /// ```text
 /// z  = d × gain + offset + residual
-/// dx = gain × (g + d × tilt + bias)
+/// dx = g × gain + d × tilt + bias
 /// ```
 ///
-/// Subtracting first keeps a mean far from zero from swamping the deviation.
+/// Subtracting first keeps a mean far from zero from swamping the deviation. For f64 data, the gain
+/// multiplies all three terms of `dx`: folding it into the tilt could overflow.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Coefficients<V> {
     pub(crate) center: V,
@@ -38,6 +39,15 @@ pub(super) trait Reduce {
         let [u, d] = Self::terms(at, channel);
         [at.unless_padding(u), at.unless_padding(d)]
     }
+}
+
+/// `Σ u` and `Σ u × d`, with one more `u` and `d`.
+#[inline(always)]
+pub(super) fn add_terms<S: Math<F>, F: Float>(
+    [first, second]: [Vector<S, F>; 2],
+    [u, d]: [Vector<S, F>; 2],
+) -> [Vector<S, F>; 2] {
+    [first + u, u.mul_add(d, second)]
 }
 
 /// A step that writes tensors.
@@ -83,7 +93,6 @@ impl Map for Apply {
             Activation::Silu => z * sigmoid(z),
         };
         at.write(Arg::Y, y);
-        at.prefetch_next_group([Arg::X]);
     }
 }
 
@@ -104,14 +113,28 @@ impl Map for GradApply {
         channel: &Coefficients<Vector<S, F>>,
     ) {
         let g = gradient(at, channel);
-        let through_statistics = match at.mode.frozen {
-            true => g,
-            false => g + (at.read(Arg::X) - channel.center).mul_add(channel.tilt, channel.bias),
+        let dx = if at.mode.frozen {
+            g * channel.gain
+        } else {
+            let through_statistics = deviation(at, channel).mul_add(channel.tilt, channel.bias);
+            match T::DTYPE == DType::F64 && !at.mode.widened {
+                true => (g + through_statistics) * channel.gain,
+                false => g.mul_add(channel.gain, through_statistics),
+            }
         };
-        at.write(Arg::Dx, channel.gain * through_statistics);
+        at.write(Arg::Dx, dx);
         at.write(Arg::DResidual, g);
-        at.prefetch_next_group([Arg::X, Arg::Dy]);
     }
+}
+
+/// `d`.
+#[inline(always)]
+fn deviation<S: Math<F>, F: Float, T: Element<Param = F>>(
+    at: &Site<S, F, T>,
+    channel: &Coefficients<Vector<S, F>>,
+) -> Vector<S, F> {
+    let x = at.read(Arg::X);
+    if at.mode.centers_are_zero { x } else { x - channel.center }
 }
 
 /// `z`.
@@ -124,7 +147,7 @@ fn before_activation<S: Math<F>, F: Float, T: Element<Param = F>>(
     if at.mode.residual {
         offset = offset + at.read(Arg::Residual);
     }
-    (at.read(Arg::X) - channel.center).mul_add(channel.gain, offset)
+    deviation(at, channel).mul_add(channel.gain, offset)
 }
 
 /// `g`: `dy` times the activation's derivative.

@@ -27,7 +27,7 @@ impl<P: Param> Group<'_, P> {
     /// Lends the group's part of an output to `write`, if the call has it.
     #[inline(always)]
     fn output<T>(&self, arg: Arg, index: usize, write: impl FnOnce(&mut [T])) {
-        if let Some(array) = self.array(arg, index) {
+        if let Some(array) = self.array(arg, index).filter(|_| self.seat.crew.writes_arrays()) {
             // SAFETY: each use names the argument's own type, and these entries are the group's.
             write(unsafe { from_raw_parts_mut(array, self.real) });
         }
@@ -97,8 +97,9 @@ impl<P: Param> Group<'_, P> {
     }
 
     pub(super) fn load_saved(&self) {
-        let [mean, remainder, inverse] =
-            [SavedArray::Mean, SavedArray::Remainder, SavedArray::InverseDeviation].map(|array| {
+        use SavedArray::*;
+        let [mean, remainder, variance, inverse] = [Mean, Remainder, Variance, InverseDeviation]
+            .map(|array| {
                 self.input::<P>(Arg::Saved, array as usize).expect("backward has saved statistics")
             });
         // A deviation this small leaves f32 no room for its inverse or for the mean's remainder.
@@ -110,10 +111,11 @@ impl<P: Param> Group<'_, P> {
             return per_channel!(self, 0..self.real, |channels| {
                 widen(mean, channels.coefficients.center);
                 widen(remainder, channels.remainder);
+                widen(variance, channels.variance);
                 widen(inverse, channels.inverse);
             });
         }
-        self.measure();
+        self.measure(self.seat.crew.again());
         per_channel!(self, 0..self.real, |channels| {
             for channel in (0..self.real).filter(|&channel| !lost(&inverse[channel])) {
                 channels.coefficients.center[channel] = mean[channel].to_f64();
@@ -160,16 +162,24 @@ impl<P: Param> Group<'_, P> {
     }
 
     pub(super) fn update_running(&self) {
-        let Some(update) = self.seat.job.call.running_update::<P>() else { return };
-        // SAFETY: the channel exists, and is the group's.
-        let apply = |channel: usize, batch: &Moments| unsafe {
-            update.apply(self.channels.start + channel, batch)
-        };
-        per_channel!(self, 0..self.real, |channels| match self.input::<Moments>(Arg::Moments, 0) {
-            Some(given) =>
-                given.iter().enumerate().for_each(|(channel, batch)| apply(channel, batch)),
-            None => (0..channels.len())
-                .for_each(|channel| apply(channel, &channels.moments(channel, self.count.values))),
+        let update = self.seat.job.call.running_update::<P>();
+        let Some(update) = update.filter(|_| self.seat.crew.writes_arrays()) else { return };
+        let (first, count) = (self.channels.start, self.count.values);
+        // SAFETY: the channels exist, and are the group's.
+        per_channel!(self, 0..self.real, |channels| unsafe {
+            let range = first..first + channels.len();
+            match self.input::<Moments>(Arg::Moments, 0) {
+                Some(given) => update.apply(
+                    range,
+                    #[inline(always)]
+                    |channel| given[channel],
+                ),
+                None => update.apply(
+                    range,
+                    #[inline(always)]
+                    |channel| channels.moments(channel, count),
+                ),
+            }
         });
     }
 }

@@ -28,16 +28,16 @@ use crate::job::Job;
 use crate::kernels::Step;
 use crate::scratch::GroupSpace;
 use crate::sweep::Sweep;
-use crate::team::Team;
+use crate::team::Crew;
 
 /// How often a channel may be swept again: once to move to f64, and twice to find its mean there.
 const MAX_REPEATS: usize = 3;
 
-/// Where a group runs. The space, and the team's workspaces from `worker` on, are its alone.
+/// Where a group runs. The space, and the crew's workspaces from `worker` on, are its alone.
 #[derive(Clone, Copy)]
 pub(crate) struct Seat<'a> {
     pub(crate) job: &'a Job<'a>,
-    pub(crate) team: Team<'a>,
+    pub(crate) crew: Crew<'a>,
     pub(crate) worker: usize,
     pub(crate) space: GroupSpace,
 }
@@ -68,14 +68,14 @@ impl<'a, P: Param> Group<'a, P> {
         match self.problem.pass() {
             Pass::Inference => {
                 if self.problem.updates() {
-                    self.measure();
+                    self.measure(self.seat.crew);
                     self.update_running();
                 }
                 self.load_given();
                 self.apply();
             }
             Pass::Forward => {
-                self.measure();
+                self.measure(self.seat.crew);
                 self.update_running();
                 self.save();
                 self.apply();
@@ -89,7 +89,7 @@ impl<'a, P: Param> Group<'a, P> {
                 self.backward();
             }
             Pass::Moments => {
-                self.measure();
+                self.measure(self.seat.crew);
                 self.store_moments();
             }
             Pass::Apply => {
@@ -105,12 +105,12 @@ impl<'a, P: Param> Group<'a, P> {
     }
 
     /// Finds the batch's moments.
-    fn measure(&self) {
+    fn measure(&self, crew: Crew) {
         let (count, epsilon) = (self.count, self.problem.epsilon());
         with_element!(self.problem.dtype(), T => self.sample_pivots::<T>());
         // Moments on their own may later be used with any epsilon.
         let least_epsilon = if self.problem.pass() == Pass::Moments { 0.0 } else { epsilon };
-        self.reduce(Step::Moments, 0..self.channels.len(), MAX_REPEATS, &|range| {
+        self.reduce(Step::Moments, crew, 0..self.channels.len(), MAX_REPEATS, &|range| {
             per_channel!(self, range, |channels| channels
                 .settle_moments::<P>(count, least_epsilon));
         });
@@ -119,7 +119,7 @@ impl<'a, P: Param> Group<'a, P> {
 
     fn apply(&self) {
         self.settle_affine();
-        self.sweep(Step::Apply, 0..self.channels.len());
+        self.sweep(Step::Apply, self.seat.crew, 0..self.channels.len());
     }
 
     /// As much of `grad_sums` and `grad_apply` as the gradients asked for need.
@@ -139,7 +139,7 @@ impl<'a, P: Param> Group<'a, P> {
         } else if through_statistics
             || [Arg::DScale, Arg::DShift, Arg::GradSums].iter().any(|&arg| problem.has(arg))
         {
-            self.reduce(Step::GradSums, 0..self.channels.len(), 1, &|range| {
+            self.reduce(Step::GradSums, self.seat.crew, 0..self.channels.len(), 1, &|range| {
                 per_channel!(self, range, |channels| channels.settle_grad_sums::<P>(count));
             });
             self.store_grad_sums();
@@ -154,7 +154,7 @@ impl<'a, P: Param> Group<'a, P> {
                     None => channels.settle_grad_apply::<P>(|_| count.values),
                 }
             });
-            self.sweep(Step::GradApply, 0..self.channels.len());
+            self.sweep(Step::GradApply, self.seat.crew, 0..self.channels.len());
         }
     }
 
@@ -163,11 +163,12 @@ impl<'a, P: Param> Group<'a, P> {
     fn reduce(
         &self,
         step: Step,
+        crew: Crew,
         range: Range<usize>,
         repeats: usize,
         settle: &dyn Fn(Range<usize>),
     ) {
-        self.sweep(step, range.clone());
+        self.sweep(step, crew, range.clone());
         let real = range.start..range.end.min(self.real);
         settle(real.clone());
 
@@ -184,20 +185,24 @@ impl<'a, P: Param> Group<'a, P> {
             let end =
                 (start..real.end).step_by(quantum).take_while(flagged).count() * quantum + start;
             if end > start {
-                self.reduce(step, start..end.min(range.end), repeats - 1, settle);
+                self.reduce(step, crew.again(), start..end.min(range.end), repeats - 1, settle);
             }
             start = end + quantum;
         }
     }
 
-    fn sweep(&self, step: Step, range: Range<usize>) {
-        let Seat { job, team, worker, space } = self.seat;
+    fn sweep(&self, step: Step, crew: Crew, range: Range<usize>) {
+        let Seat { job, worker, space, .. } = self.seat;
+        let centers_are_zero = !step.reduces()
+            && job.recipe.dtype.size() == 2
+            && per_channel!(self, 0..self.real, |channels| channels.absorb_small_centers(step));
         // SAFETY: the flags are the group's, and no view of it lives during a sweep.
         let wide = unsafe { from_raw_parts(space.flags[0], self.channels.len()) };
-        let sweep = Sweep { job, step, group: self.channels.clone(), space, wide };
+        let sweep =
+            Sweep { job, step, group: self.channels.clone(), space, wide, centers_are_zero };
         let first = self.channels.start;
         // SAFETY: the channels and the seat are the group's, and each caller has set the coefficients.
-        unsafe { sweep.run(first + range.start..first + range.end, team, worker) };
+        unsafe { sweep.run(first + range.start..first + range.end, crew, worker) };
     }
 
     fn sample_pivots<T: Element>(&self) {

@@ -131,6 +131,17 @@ impl Registers for Avx2 {
             _mm256_permute4x64_epi64::<SWAP_MIDDLE>(_mm256_sub_epi16(kept, up))
         }
     }
+
+    #[inline(always)]
+    fn narrow_bf16_any_ties(self, [low, high]: [__m256i; 2]) -> __m256i {
+        // SAFETY: `self` proves the instruction set.
+        unsafe {
+            let half = _mm256_set1_epi32(0x8000);
+            let low = _mm256_srli_epi32::<16>(_mm256_add_epi32(low, half));
+            let high = _mm256_srli_epi32::<16>(_mm256_add_epi32(high, half));
+            _mm256_permute4x64_epi64::<SWAP_MIDDLE>(_mm256_packus_epi32(low, high))
+        }
+    }
 }
 
 math! {

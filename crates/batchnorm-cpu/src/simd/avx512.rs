@@ -68,6 +68,15 @@ impl Registers for Avx512 {
     type Raw = __m512i;
 
     #[inline(always)]
+    unsafe fn store_halves(self, to: *mut u8, raw: __m512i) {
+        // SAFETY: the caller's.
+        unsafe {
+            _mm256_storeu_si256(to.cast(), _mm512_castsi512_si256(raw));
+            _mm256_storeu_si256(to.add(32).cast(), _mm512_extracti64x4_epi64::<1>(raw));
+        }
+    }
+
+    #[inline(always)]
     unsafe fn load_first(self, from: *const u8, bytes: usize) -> __m512i {
         // SAFETY: the caller's; masked words are not accessed.
         unsafe { _mm512_maskz_loadu_epi16(first_words(bytes), from.cast()) }
@@ -95,7 +104,13 @@ impl Registers for Avx512 {
     fn widen_f16(self, halves: __m512i) -> [__m512i; 2] {
         let [low, high]: [__m256i; 2] = cast(halves);
         // SAFETY: `self` proves the instruction set.
-        unsafe { [cast(_mm512_cvtph_ps(low)), cast(_mm512_cvtph_ps(high))] }
+        unsafe {
+            // Unlike `_mm512_cvtph_ps`, this form can take its operand from memory.
+            [
+                cast(_mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(low)),
+                cast(_mm512_cvt_roundph_ps::<_MM_FROUND_CUR_DIRECTION>(high)),
+            ]
+        }
     }
 
     #[inline(always)]
@@ -132,6 +147,17 @@ impl Registers for Avx512 {
             let tipped = _mm512_or_si512(dropped, _mm512_and_si512(kept, one));
             let up = _mm512_cmpgt_epu16_mask(tipped, _mm512_set1_epi16(i16::MIN));
             _mm512_mask_add_epi16(kept, up, kept, one)
+        }
+    }
+
+    #[inline(always)]
+    fn narrow_bf16_any_ties(self, [low, high]: [__m512i; 2]) -> __m512i {
+        let odd = const { word_indices(1, 4) };
+        // SAFETY: `self` proves the instruction set.
+        unsafe {
+            let half = _mm512_set1_epi32(0x8000);
+            let (low, high) = (_mm512_add_epi32(low, half), _mm512_add_epi32(high, half));
+            _mm512_permutex2var_epi16(low, cast(odd), high)
         }
     }
 

@@ -91,6 +91,13 @@ pub(crate) trait Registers: Copy {
         unsafe { to.cast::<Self::Raw>().write_unaligned(raw) }
     }
 
+    /// [`Self::store`] for a register that was just joined from two halves, which it need not be.
+    #[inline(always)]
+    unsafe fn store_halves(self, to: *mut u8, raw: Self::Raw) {
+        // SAFETY: the caller's.
+        unsafe { self.store(to, raw) }
+    }
+
     /// Loads an even number of bytes, up to a register's. The rest are zero.
     #[inline(always)]
     unsafe fn load_first(self, from: *const u8, bytes: usize) -> Self::Raw {
@@ -123,6 +130,12 @@ pub(crate) trait Registers: Copy {
     /// A NaN's low 16 bits must be zero, or rounding could carry it into a number. That holds for
     /// what arithmetic makes of bf16 data and canonical coefficients.
     fn narrow_bf16(self, singles: [Self::Raw; 2]) -> Self::Raw;
+
+    /// [`Self::narrow_bf16`], except that ties may go away from zero.
+    #[inline(always)]
+    fn narrow_bf16_any_ties(self, singles: [Self::Raw; 2]) -> Self::Raw {
+        self.narrow_bf16(singles)
+    }
 
     /// Whether [`Self::narrow_bf16_fast`] turns subnormals into zeros.
     #[inline(always)]

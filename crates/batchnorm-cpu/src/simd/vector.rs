@@ -28,6 +28,8 @@ pub(crate) enum Rounding {
     Exact,
     /// Subnormals may become zeros: see [`Vector::largest_stored_as_zero`].
     Fast,
+    /// Ties may go away from zero.
+    AnyTies,
 }
 
 /// Applies an operation of [`Math`] to both registers of its arguments.
@@ -163,20 +165,20 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
         count: usize,
         rounding: Rounding,
     ) {
-        for (index, &raw) in
-            self.narrow::<T>(rounding)[..Self::registers_of::<T>()].iter().enumerate()
-        {
-            let (start, bytes) = Self::share::<T>(index, count);
-            let to = to.cast::<u8>().wrapping_add(start);
-            // SAFETY: these bytes are among the caller's.
-            unsafe {
-                if count == Self::LANES {
-                    self.simd.store(to, raw);
-                } else {
-                    self.simd.store_first(to, raw, bytes);
+        // SAFETY: these bytes are among the caller's.
+        self.for_each_share(
+            to,
+            count,
+            rounding,
+            #[inline(always)]
+            |to, raw, bytes| unsafe {
+                match count == Self::LANES {
+                    true if T::DTYPE == DType::F16 => self.simd.store_halves(to, raw),
+                    true => self.simd.store(to, raw),
+                    false => self.simd.store_first(to, raw, bytes),
                 }
-            }
-        }
+            },
+        );
     }
 
     /// [`Self::store`], past the caches.
@@ -191,12 +193,30 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
         count: usize,
         rounding: Rounding,
     ) {
+        // SAFETY: these bytes are among the caller's, and a register's are a multiple of 16.
+        self.for_each_share(
+            to,
+            count,
+            rounding,
+            #[inline(always)]
+            |to, raw, bytes| unsafe { self.simd.stream(to, raw, bytes) },
+        );
+    }
+
+    /// Rounds to `T`, and gives `write` each register with its place and its bytes of `count` values.
+    #[inline(always)]
+    fn for_each_share<T: Element>(
+        self,
+        to: *mut T,
+        count: usize,
+        rounding: Rounding,
+        write: impl Fn(*mut u8, S::Raw, usize),
+    ) {
         for (index, &raw) in
             self.narrow::<T>(rounding)[..Self::registers_of::<T>()].iter().enumerate()
         {
             let (start, bytes) = Self::share::<T>(index, count);
-            // SAFETY: these bytes are among the caller's, and a register's are a multiple of 16.
-            unsafe { self.simd.stream(to.cast::<u8>().wrapping_add(start), raw, bytes) };
+            write(to.cast::<u8>().wrapping_add(start), raw, bytes);
         }
     }
 
@@ -217,6 +237,9 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
         match T::DTYPE {
             DType::F16 => [self.simd.narrow_f16(raw); 2],
             DType::BF16 if rounding == Rounding::Fast => [self.simd.narrow_bf16_fast(raw); 2],
+            DType::BF16 if rounding == Rounding::AnyTies => {
+                [self.simd.narrow_bf16_any_ties(raw); 2]
+            }
             DType::BF16 => [self.simd.narrow_bf16(raw); 2],
             DType::F32 | DType::F64 => raw,
         }

@@ -38,18 +38,23 @@ impl Executor for Wayward {
     }
 }
 
-/// Channel 1 needs a second sweep, and the last channel needs f64.
+/// Channel 1 needs a second sweep, channel 2 has a far mean, and the last channel needs f64.
 fn inputs<T: Element>(dims: &[usize], formats: [Format; 2]) -> Inputs<T> {
     let [layout, other] = formats.map(|format| Layout::dense(dims, 1, format).unwrap());
     let mut inputs = Inputs::<T>::new(layout, other, Activation::Relu);
-    let first_of = |channel: usize| {
-        let index: Vec<_> =
-            (0..dims.len()).map(|axis| if axis == 1 { channel } else { 0 }).collect();
-        layout.offset(&index)
+    let at = |channel: usize, mut position: usize| {
+        let mut index = vec![channel; dims.len()];
+        for axis in (0..dims.len()).filter(|&axis| axis != 1) {
+            (index[axis], position) = (position % dims[axis], position / dims[axis]);
+        }
+        layout.offset(&index).unwrap()
     };
     if dims[1] > 40 {
-        inputs.x[first_of(1).unwrap()] = T::from_f64(1e4);
-        inputs.x[first_of(dims[1] - 1).unwrap()] = T::from_f64(1e30);
+        inputs.x[at(1, 0)] = T::from_f64(1e4);
+        for offset in (0..layout.values_per_channel()).map(|position| at(2, position)) {
+            inputs.x[offset] = T::from_f64(inputs.x[offset].to_f64() + 100.0);
+        }
+        inputs.x[at(dims[1] - 1, 0)] = T::from_f64(1e30);
     }
     inputs
 }
@@ -78,6 +83,7 @@ fn every_thread_count_gives_the_same_bits() {
         same_bits::<f32>(&native, &[9, 67, 1031], [Last, First]);
         same_bits::<f64>(&native, &[5, 45, 29, 29], [Blocked(16); 2]);
         same_bits::<bf16>(&native, &[33, 500, 7, 7], [First; 2]);
+        same_bits::<bf16>(&native, &[1100, 300], [Last; 2]);
     }
 }
 

@@ -80,6 +80,7 @@ fn ill_conditioned(dtype: DType) -> Vec<Case> {
     let outlier = |name, x| input(name, Hazard::Outlier, &[(X, x)]);
     vec![
         offset("far mean", Normal.times(1.0).plus(-far)),
+        offset("mean of 15 deviations", Normal.times(1.0).plus(15.0)),
         offset("constant", Cycle(&[10000.3]).into()),
         offset("constant, epsilon 0", Cycle(&[0.1]).into()).epsilon(0.0),
         offset("one value off a constant", spike(0.0, 1.0, 0.6).plus(far)).epsilon(1e-12),
