@@ -19,6 +19,8 @@ type Set = extern "C" fn(c_int);
 /// The OpenMP runtime that oneDNN brought along. Its settings belong to the calling thread.
 struct OpenMp {
     in_parallel: Get,
+    /// At 0, every parallel region gets one thread.
+    max_active_levels: Get,
     thread_limit: Get,
     max_threads: Get,
     set_threads: Set,
@@ -36,6 +38,7 @@ static OPENMP: LazyLock<Option<OpenMp>> = LazyLock::new(|| {
     let set = |name| symbol(name).map(|it| unsafe { std::mem::transmute::<_, Set>(it) });
     Some(OpenMp {
         in_parallel: get(c"omp_in_parallel")?,
+        max_active_levels: get(c"omp_get_max_active_levels")?,
         thread_limit: get(c"omp_get_thread_limit")?,
         max_threads: get(c"omp_get_max_threads")?,
         set_threads: set(c"omp_set_num_threads")?,
@@ -63,7 +66,7 @@ pub(crate) fn available(wanted: Option<NonZeroUsize>) -> usize {
     });
     match &*OPENMP {
         // oneDNN does not nest parallel regions.
-        Some(omp) if (omp.in_parallel)() != 0 => 1,
+        Some(omp) if (omp.in_parallel)() != 0 || (omp.max_active_levels)() == 0 => 1,
         Some(omp) => wanted
             .map_or_else(|| (omp.max_threads)() as usize, usize::from)
             .min((omp.thread_limit)() as usize),

@@ -78,6 +78,7 @@ fn conforms_with_avx2_and_with_fewer_threads_than_it_asks_for() {
     for (variable, value, test) in [
         ("ONEDNN_MAX_CPU_ISA", "AVX2", "conforms_on_one_thread"),
         ("OMP_THREAD_LIMIT", "1", "conforms_on_three_threads"),
+        ("OMP_MAX_ACTIVE_LEVELS", "0", "conforms_on_three_threads"),
         ("OMP_DYNAMIC", "true", "conforms_on_three_threads"),
     ] {
         let mut command = Command::new(std::env::current_exe().unwrap());
