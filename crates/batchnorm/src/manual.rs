@@ -13,6 +13,10 @@ struct Guide;
 #[doc = include_str!("../../../docs/backends.md")]
 struct Backends;
 
-#[cfg(feature = "cudnn")]
+#[cfg(feature = "onednn")]
+#[doc = include_str!("../../../docs/onednn.md")]
+struct OneDnn;
+
+#[cfg(feature = "cuda")]
 #[doc = include_str!("../../../docs/gpu.md")]
 struct Gpu;
