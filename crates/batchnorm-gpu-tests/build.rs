@@ -10,6 +10,12 @@ fn main() {
     build.flag("-U_FORTIFY_SOURCE").flag("-fno-strict-aliasing").warnings(false);
 
     let target = std::env::var("TARGET").expect("Cargo sets it");
+    // NVRTC fuses a multiplication into an addition wherever it can, which rounds differently.
+    build.flag("-ffp-contract=fast");
+    #[cfg(target_arch = "x86_64")]
+    if target.starts_with("x86_64") && is_x86_feature_detected!("fma") {
+        build.flag("-mfma");
+    }
     let runs = |tool: cc::Tool| tool.to_command().arg("--version").output().is_ok();
     if target.ends_with("linux-gnu") && build.try_get_compiler().is_ok_and(runs) {
         build.file("shim/kernel.cpp").compile("shim");

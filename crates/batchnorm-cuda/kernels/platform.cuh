@@ -22,7 +22,7 @@ DEVICE uint4 load_now(const uint4* address) {
 #define LOAD_NOW(Stored, Register, type, constraint)                   \
     DEVICE Register load_now(const Stored* address) {                  \
         Register value;                                                \
-        asm volatile("ld.relaxed.cta.global." type " %0, [%1];"                    \
+        asm volatile("ld.relaxed.cta.global." type " %0, [%1];"        \
                      : constraint(value)                               \
                      : "l"(__cvta_generic_to_global(address)));        \
         return value;                                                  \

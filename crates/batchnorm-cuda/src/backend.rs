@@ -6,10 +6,9 @@ use batchnorm_core::{Reason, Result, Tag};
 use crate::compile::Compiler;
 use crate::gpu::Driver;
 use crate::launch::Launch;
-use crate::params::Flag;
 use crate::schedule::Scheduler;
-use crate::shape::{Lanes, Shape, VECTOR_BYTES};
-use crate::variant::{Function, Variant};
+use crate::shape::{Lanes, VECTOR_BYTES};
+use crate::variant::Variant;
 use crate::{Gpu, NAME, Tuning};
 
 /// Our own CUDA kernels. They take every problem on a GPU that has no mask or lengths, and keep the
@@ -34,7 +33,8 @@ impl Cuda {
         Self::default()
     }
 
-    /// Plans by these numbers.
+    /// Plans by these numbers. Tests use it to reach every kind of schedule with small tensors.
+    #[doc(hidden)]
     #[must_use]
     pub fn with_tuning(self, tuning: Tuning) -> Self {
         Self { tuning }
@@ -130,56 +130,5 @@ impl Kernel for CudaKernel {
             unsafe { launch.enqueue(call, launch.params(call)) }?;
         }
         Ok(attached)
-    }
-}
-
-/// Where a vendor's forward kernel left a batch's statistics: per-channel arrays on the GPU.
-#[derive(Clone, Copy, Debug)]
-pub struct Measured {
-    /// The mean.
-    pub mean: *const u8,
-    /// The variance, divided by `m - 1`.
-    pub unbiased_variance: *const u8,
-}
-
-/// Saves a batch's statistics, updates the running ones and counts the batch, for a GPU backend
-/// that has measured them itself. So all backends give these the same meaning.
-#[derive(Debug)]
-pub struct Recorder(Launch);
-
-impl Recorder {
-    /// A recorder for a forward problem on a GPU, with at least one channel.
-    pub fn new(problem: &Problem) -> Result<Self> {
-        let gpu = Gpu::of(problem.device()).map_err(|reason| reason.from_backend(NAME))?;
-        assert!(problem.pass() == Pass::Forward && problem.channels() > 0);
-        let shape = Shape::channels_only(problem);
-        let variant = Variant::new(problem, &shape);
-        let variant =
-            Variant { reduces: false, function: Function::Identity, residual: false, ..variant };
-        let scheduler = Scheduler { problem, limits: &gpu.limits, tuning: &Tuning::default() };
-        let launch = Launch::new(gpu, problem, scheduler.alone(shape, variant))?;
-        launch.function()?;
-        Ok(Self(launch))
-    }
-
-    /// How many bytes it uses at the start of a call's scratch.
-    pub fn scratch_bytes(&self) -> usize {
-        self.0.scratch_bytes
-    }
-
-    /// Queues the work on the call's stream.
-    ///
-    /// # Safety
-    ///
-    /// `call` must be for this recorder's problem, with its scratch, and `measured` must hold a
-    /// parameter per channel by the time that the stream gets there.
-    pub unsafe fn run(&self, call: &Call, measured: Measured) -> Result<()> {
-        let mut params = self.0.params(call);
-        *params.to.arg(Arg::Y) = 0;
-        *params.to.arg(Arg::Mean) = measured.mean.expose_provenance() as u64;
-        *params.to.arg(Arg::Variance) = measured.unbiased_variance.expose_provenance() as u64;
-        params.flags |= Flag::GivenIsUnbiased as u64;
-        // SAFETY: the caller vouches for the addresses, and no tensor is touched.
-        unsafe { self.0.enqueue(call, params) }
     }
 }

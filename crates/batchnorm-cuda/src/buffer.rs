@@ -11,7 +11,8 @@ use crate::gpu::{allocation_failure, failure};
 /// Values in a GPU's memory. References to it convert into buffers, as references to a `Vec` do, so
 /// with a layout it makes a tensor: `View::new(&buffer, &layout)`.
 ///
-/// Making, downloading and dropping one wait for the GPU.
+/// Making, downloading and dropping one wait for the GPU, which spoils any graph that is being
+/// captured on it.
 #[derive(Debug)]
 pub struct DeviceBuffer<T> {
     gpu: &'static Gpu,

@@ -6,11 +6,12 @@ use std::sync::{Arc, Mutex, OnceLock, PoisonError};
 
 use batchnorm_core::{Error, Reason, Result};
 use cudarc::driver::{result, sys};
-use cudarc::nvrtc::{self, result::NvrtcError};
+use cudarc::nvrtc;
 
 use crate::gpu::{Driver, failure};
+use crate::library::open_libraries;
 use crate::variant::Variant;
-use crate::{Gpu, NAME, open_libraries};
+use crate::{Gpu, NAME};
 
 /// The oldest GPUs that every supported NVRTC compiles for.
 const OLDEST_CAPABILITY: u32 = 75;
@@ -37,11 +38,13 @@ const SOURCE: &str = source!(
 pub(crate) struct Compiler {
     /// Major and minor.
     pub(crate) version: [i32; 2],
+    /// The compute capabilities that it knows.
+    targets: Vec<i32>,
 }
 
-/// Machine code, and what the compiler said of it.
+/// What the driver loads, and what the compiler said of it.
 struct Compiled {
-    cubin: Vec<u8>,
+    image: Vec<u8>,
     #[cfg_attr(not(test), expect(dead_code, reason = "only tests look for spills"))]
     log: String,
 }
@@ -56,7 +59,7 @@ impl Compiler {
     }
 
     /// Loads an NVRTC of at most this major version. cudarc looks only for the version that it was
-    /// built for, and for 12.
+    /// built for, and for 12. Before either it takes any `libnvrtc.so` that the loader finds.
     fn load(newest: u32) -> Result<Self, String> {
         let open = |major: u32| {
             // Some of NVIDIA's wheels cannot find their own built-ins.
@@ -70,12 +73,26 @@ impl Compiler {
         // SAFETY: it only writes the version.
         unsafe { nvrtc::sys::nvrtcVersion(&mut major, &mut minor) };
         if !(12..=newest).contains(&(major as u32)) {
-            return Err(format!("NVRTC {major}.{minor} does not suit a driver for CUDA {newest}"));
+            return Err(format!(
+                "the loader's first NVRTC is {major}.{minor}, which does not suit a driver for \
+                 CUDA {newest} (put another first in LD_LIBRARY_PATH)"
+            ));
         }
-        Ok(Self { version: [major, minor] })
+        let mut count = 0;
+        // SAFETY: the first writes the count, and the second that many numbers.
+        let targets = unsafe {
+            nvrtc::sys::nvrtcGetNumSupportedArchs(&mut count);
+            let mut targets = vec![0; count as usize];
+            nvrtc::sys::nvrtcGetSupportedArchs(targets.as_mut_ptr());
+            targets
+        };
+        Ok(Self { version: [major, minor], targets })
     }
 
     /// Compiles for a compute capability, with `more` options. The error is the compiler's log.
+    ///
+    /// A GPU that is newer than the compiler gets PTX for the nearest older one, which the driver
+    /// translates as it loads it.
     fn compile(
         &self,
         variant: &Variant,
@@ -83,7 +100,11 @@ impl Compiler {
         more: &[&str],
     ) -> Result<Compiled, String> {
         let fixed = ["--std=c++17", "--device-as-default-execution-space"].iter().chain(more);
-        let target = format!("--gpu-architecture=sm_{capability}");
+        let older = self.targets.iter().map(|&it| it as u32).filter(|&it| it <= capability);
+        let nearest = older.max().unwrap_or(capability);
+        let native = nearest == capability;
+        let target =
+            format!("--gpu-architecture={}_{nearest}", if native { "sm" } else { "compute" });
         let options: Vec<_> =
             variant.definitions().chain(fixed.map(|it| it.to_string())).chain([target]).collect();
         let source = CString::new(SOURCE).expect("the source is text");
@@ -91,19 +112,22 @@ impl Compiler {
             .map_err(|error| error.to_string())?;
         // SAFETY: the program lives until the last line, and each buffer has the size asked for.
         unsafe {
-            let cubin = nvrtc::result::compile_program(program, &options).and_then(|()| {
+            let image = nvrtc::result::compile_program(program, &options).and_then(|()| {
+                if !native {
+                    return nvrtc::result::get_ptx(program).map(bytemuck::cast_vec);
+                }
                 let mut bytes = 0;
                 nvrtc::sys::nvrtcGetCUBINSize(program, &mut bytes).result()?;
                 let mut cubin = vec![0u8; bytes];
                 nvrtc::sys::nvrtcGetCUBIN(program, cubin.as_mut_ptr().cast()).result()?;
-                Ok::<_, NvrtcError>(cubin)
+                Ok(cubin)
             });
             let log = nvrtc::result::get_program_log(program).unwrap_or_default();
             let log = CStr::from_bytes_until_nul(bytemuck::cast_slice(&log)).unwrap_or_default();
             let log = log.to_string_lossy().into_owned();
             let _ = nvrtc::result::destroy_program(program);
-            match cubin {
-                Ok(cubin) => Ok(Compiled { cubin, log }),
+            match image {
+                Ok(image) => Ok(Compiled { image, log }),
                 Err(error) => Err(format!("{error}: {log}")),
             }
         }
@@ -143,13 +167,13 @@ impl Gpu {
             return Err(Reason::Unavailable(why).from_backend(NAME));
         }
         let compiled = compiler.compile(variant, self.capability(), &[]);
-        let cubin = compiled.map_err(|message| Error::Backend { backend: NAME, message })?.cubin;
+        let image = compiled.map_err(|message| Error::Backend { backend: NAME, message })?.image;
         let _current = self.enter()?;
         let most_shared =
             sys::CUfunction_attribute::CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;
         // SAFETY: NVRTC made the image, and each handle comes from the call before.
         let load = || unsafe {
-            let module = result::module::load_data(cubin.as_ptr().cast())?;
+            let module = result::module::load_data(image.as_ptr().cast())?;
             let function = result::module::get_function(module, c"batchnorm".into())?;
             let bytes = self.limits.shared_bytes_per_block as i32;
             result::function::set_function_attribute(function, most_shared, bytes)?;
@@ -167,16 +191,30 @@ mod tests {
 
     use super::*;
 
-    /// Compiles each variant for its GPUs with the real NVRTC.
-    fn assert_no_spills(jobs: Vec<(Variant, u32)>) {
-        let compiler = match Compiler::load(u32::MAX) {
-            Ok(compiler) => compiler,
-            Err(why) => {
-                assert!(batchnorm_core::setting("BATCHNORM_CUDA_PATH").is_none(), "{why}");
-                let _ = writeln!(std::io::stderr(), "skipped compiling the kernel: {why}");
-                return;
-            }
+    /// The real NVRTC. If there is none, it says that the test is skipped.
+    fn real_compiler() -> Option<Compiler> {
+        let skip = |why| {
+            assert!(batchnorm_core::setting("BATCHNORM_CUDA_PATH").is_none(), "{why}");
+            let _ = writeln!(std::io::stderr(), "skipped compiling the kernel: {why}");
         };
+        Compiler::load(u32::MAX).map_err(skip).ok()
+    }
+
+    #[test]
+    fn a_gpu_that_is_newer_than_the_compiler_gets_ptx() {
+        let Some(compiler) = real_compiler() else { return };
+        let image =
+            |capability| compiler.compile(&Variant::all()[0], capability, &[]).unwrap().image;
+        assert!(image(90).starts_with(b"\x7fELF"));
+        let ptx = CString::from_vec_with_nul(image(999)).unwrap().into_string().unwrap();
+        let newest = compiler.targets.iter().max().unwrap();
+        // A cooperative launch counts on the bound on registers.
+        assert!(ptx.contains(&format!(".target sm_{newest}")) && ptx.contains(".minnctapersm"));
+    }
+
+    /// Compiles each variant for its GPUs.
+    fn assert_no_spills(jobs: Vec<(Variant, u32)>) {
+        let Some(compiler) = real_compiler() else { return };
         // Beside a driver, newer compilers keep a cache, and say nothing of what they find in it.
         let mut options = vec!["--ptxas-options=-v"];
         options.extend((compiler.version >= [12, 9]).then_some("--no-cache"));
@@ -198,9 +236,9 @@ mod tests {
     /// Those with the most to hold in registers, and a spread of the rest.
     #[test]
     fn a_sample_of_variants_compiles_without_spills() {
-        use crate::{shape::Lanes, variant::Function::Relu};
+        use crate::{shape::Lanes, variant::ActivationKind::Relu};
         let crowded = |it: &Variant| {
-            it.dtype.size() == 2 && it.lanes == Lanes::Mixed && it.uniform && it.function == Relu
+            it.dtype.size() == 2 && it.lanes == Lanes::Mixed && it.uniform && it.activation == Relu
         };
         let sample = Variant::all().into_iter().enumerate();
         let sample = sample.filter(|(index, it)| index % 23 == 0 || crowded(it));

@@ -8,9 +8,10 @@ use batchnorm_core::{Device, Error, Reason, Result};
 use cudarc::driver::sys::{self, CUdevice_attribute as Attribute};
 use cudarc::driver::{DriverError, result};
 
+use crate::NAME;
 use crate::compile::Functions;
+use crate::library::open_libraries;
 use crate::scratch::Shelves;
-use crate::{NAME, open_libraries};
 
 /// The first CUDA release whose driver has every call that is made here.
 const OLDEST_DRIVER: i32 = 12_000;
@@ -71,6 +72,8 @@ pub struct Gpu {
     capability: u32,
     context: sys::CUcontext,
     pub(crate) limits: Limits,
+    /// Whether it can allocate in the order of a stream. Some virtual GPUs cannot.
+    pub(crate) has_pools: bool,
     pub(crate) functions: Functions,
     pub(crate) shelves: Shelves,
 }
@@ -129,6 +132,7 @@ impl Gpu {
             // SAFETY: as above.
             context: unsafe { result::primary_ctx::retain(device) }?,
             limits,
+            has_pools: read(Attribute::CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
             functions: Functions::default(),
             shelves: Shelves::default(),
         })

@@ -10,14 +10,12 @@ use cudarc::driver::result;
 
 use crate::compile::Function;
 use crate::gpu::failure;
-use crate::params::{self, ARGS, ARRIVALS_BYTES, Flag, PARTIAL_BYTES, Params, THREADS, WARP, Walk};
+use crate::params::{self, ARGS, ARRIVALS_BYTES, Flag, MOST_COUNTED, PARTIAL_BYTES, Params};
+use crate::params::{THREADS, WARP, Walk};
 use crate::schedule::Schedule;
 use crate::shape::Lanes;
 use crate::variant::Variant;
 use crate::{Gpu, NAME};
-
-/// The most steps, and blocks, that the kernel's 32-bit counters take.
-const MOST_COUNTED: usize = i32::MAX as usize;
 
 /// A scheduled launch, lacking only a call's addresses.
 ///
@@ -38,12 +36,9 @@ pub(crate) struct Launch {
 impl Launch {
     pub(crate) fn new(gpu: &'static Gpu, problem: &Problem, schedule: Schedule) -> Result<Self> {
         let Schedule { teams, team, steps, .. } = schedule;
-        for (what, actual) in [("vectors a thread", steps), ("blocks", teams * team)] {
-            if actual > MOST_COUNTED {
-                return Err(
-                    Reason::TooLarge { what, limit: MOST_COUNTED, actual }.from_backend(NAME)
-                );
-            }
+        if steps > MOST_COUNTED {
+            let (what, limit) = ("vectors a thread", MOST_COUNTED);
+            return Err(Reason::TooLarge { what, limit, actual: steps }.from_backend(NAME));
         }
         let meeting = if schedule.is_cooperative() { teams } else { 0 };
         let arrivals_at = if problem.has(Arg::Batches) { ARRIVALS_BYTES } else { 0 };

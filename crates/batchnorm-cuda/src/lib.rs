@@ -8,6 +8,11 @@
 //! There is one kernel, in `kernels/`. Planning a problem chooses a *shape* (how threads lie over a
 //! group of channels), a *schedule* (how many blocks share a group, and what stays on chip) and a
 //! *variant* (what is compiled in).
+//!
+//! | To add | Change |
+//! |---|---|
+//! | An activation | `variant.rs`, the enum in `params.cuh`, the end of `elements.cuh`, and `g` in `steps.cuh` |
+//! | An element type | `variant.rs`, the enum in `params.cuh`, and the conversions in `elements.cuh` |
 
 mod backend;
 mod buffer;
@@ -21,11 +26,12 @@ mod scratch;
 mod shape;
 mod tuning;
 mod variant;
+pub mod vendor;
 
-pub use backend::{Cuda, Measured, Recorder};
+pub use backend::Cuda;
 pub use buffer::DeviceBuffer;
 pub use gpu::{Current, Gpu};
-pub use library::open_libraries;
+#[doc(hidden)]
 pub use tuning::Tuning;
 
 /// The name that selects [`Cuda`].

@@ -9,6 +9,10 @@ pub(crate) const THREADS: usize = 256;
 /// The threads of a warp.
 pub(crate) const WARP: usize = 32;
 
+/// The most blocks of a grid, and the most steps of a thread and rows of a step, which the kernel
+/// counts in 32 bits.
+pub(crate) const MOST_COUNTED: usize = i32::MAX as usize;
+
 /// The size of the kernel's `Channel`, of which shared memory starts with one per channel.
 pub(crate) const CHANNEL_BYTES: usize = 9 * size_of::<f64>();
 

@@ -4,7 +4,7 @@ use batchnorm_core::{Access, Arg, Problem};
 
 use crate::Tuning;
 use crate::gpu::Limits;
-use crate::params::{CHANNEL_BYTES, THREADS};
+use crate::params::{CHANNEL_BYTES, MOST_COUNTED, THREADS};
 use crate::shape::{Lanes, Shape, VECTOR_BYTES};
 use crate::variant::Variant;
 
@@ -112,7 +112,8 @@ impl Scheduler<'_> {
         } else {
             vec![1]
         };
-        sizes.iter_mut().for_each(|team| *team = all_steps.min(*team));
+        let largest = all_steps.min(MOST_COUNTED / shape.rows());
+        sizes.iter_mut().for_each(|team| *team = largest.min(*team));
         sizes.sort_unstable();
         sizes.dedup();
         sizes
@@ -126,11 +127,8 @@ impl Scheduler<'_> {
         let kept = if keeps { steps.min(room / (THREADS * variant.kept_bytes())) } else { 0 };
         schedule.two_stages = team * shape.group > self.tuning.most_partials;
         (schedule.team, schedule.steps, schedule.kept_steps) = (team, steps, kept);
-        let most_blocks = if schedule.is_cooperative() {
-            self.resident_blocks(schedule)
-        } else {
-            i32::MAX as usize
-        };
+        let most_blocks =
+            if schedule.is_cooperative() { self.resident_blocks(schedule) } else { MOST_COUNTED };
         schedule.teams = schedule.groups.min(most_blocks / team).max(1);
     }
 
@@ -266,6 +264,13 @@ mod tests {
             let both = 2 * (it.shared_bytes() + RESERVED_SHARED_BYTES);
             assert!(both <= H100.shared_bytes_per_multiprocessor, "{name}");
         }
+    }
+
+    #[test]
+    fn a_step_of_the_longest_channel_is_counted_in_32_bits() {
+        let layout = Layout::channels_first(&[1, 1, 1 << 40]).unwrap();
+        let it = schedule(&layout, DType::F16, Pass::Inference, &H100);
+        assert!(it.team * it.shape.rows() <= MOST_COUNTED, "{it}");
     }
 
     #[test]

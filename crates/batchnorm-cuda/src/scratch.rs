@@ -6,8 +6,8 @@ use std::sync::{Arc, Mutex, PoisonError};
 use batchnorm_core::{BufferMut, Cache, Error, Result, Scalar, Stream};
 use cudarc::driver::{result, sys};
 
-use crate::Gpu;
 use crate::gpu::{allocation_failure, failure};
+use crate::{Gpu, NAME};
 
 /// The streams of a GPU that keep scratch. Making room for one more waits for the GPU.
 const MOST_STREAMS: NonZeroUsize = NonZeroUsize::new(256).unwrap();
@@ -34,16 +34,25 @@ struct Block {
 }
 
 impl Block {
-    /// Replaces its memory, in the order of `stream`, with `bytes` of it.
+    /// Replaces its memory with `bytes` of it: in the order of `stream`, or else after waiting.
     fn resize(&mut self, bytes: usize, stream: sys::CUstream) -> Result<()> {
         self.bytes = 0;
-        if let address @ 1.. = std::mem::take(&mut self.address) {
-            // SAFETY: only this stream has used the memory.
-            unsafe { result::free_async(address, stream) }.map_err(failure("freeing scratch"))?;
+        match std::mem::take(&mut self.address) {
+            address @ 1.. if self.gpu.has_pools => {
+                // SAFETY: only this stream has used the memory.
+                let freed = unsafe { result::free_async(address, stream) };
+                freed.map_err(failure("freeing scratch"))?;
+            }
+            address => self.gpu.free(address),
         }
         if bytes > 0 {
             // SAFETY: `Stream` promises a live stream, and scratch may hold anything.
-            let address = unsafe { result::malloc_async(stream, bytes) };
+            let address = unsafe {
+                match self.gpu.has_pools {
+                    true => result::malloc_async(stream, bytes),
+                    false => result::malloc_sync(bytes),
+                }
+            };
             (self.address, self.bytes) = (address.map_err(allocation_failure(bytes))?, bytes);
         }
         Ok(())
@@ -83,6 +92,10 @@ impl Gpu {
         // SAFETY: `Stream` promises a live stream.
         let capture = unsafe { result::stream::is_capturing(stream) }.map_err(&failed)?;
         if capture != sys::CUstreamCaptureStatus::CU_STREAM_CAPTURE_STATUS_NONE {
+            if !self.has_pools {
+                let message = "a graph on this GPU cannot allocate: lend scratch to `Plan::run`";
+                return Err(Error::Backend { backend: NAME, message: message.into() });
+            }
             fresh.resize(bytes, stream)?;
             let outcome = work(fresh.lend());
             return outcome.and(fresh.resize(0, stream));

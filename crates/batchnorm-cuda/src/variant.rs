@@ -6,7 +6,7 @@ use crate::shape::{Lanes, Shape};
 
 /// [`Activation`] without its slope, numbered as in `kernels/params.cuh`.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub(crate) enum Function {
+pub(crate) enum ActivationKind {
     Identity,
     Relu,
     Relu6,
@@ -14,9 +14,13 @@ pub(crate) enum Function {
     Silu,
 }
 
-impl Function {
+impl ActivationKind {
+    /// As [`Activation::gates_from_output`], and `gated` in `kernels/elements.cuh`.
     fn is_gated(self) -> bool {
-        !matches!(self, Self::Identity | Self::Silu)
+        match self {
+            Self::Relu | Self::Relu6 | Self::LeakyRelu => true,
+            Self::Identity | Self::Silu => false,
+        }
     }
 }
 
@@ -30,7 +34,7 @@ pub(crate) struct Variant {
     pub(crate) backward: bool,
     /// Whether it sums over each channel before it writes.
     pub(crate) reduces: bool,
-    pub(crate) function: Function,
+    pub(crate) activation: ActivationKind,
     pub(crate) residual: bool,
     /// Whether forward can leave the activation's open lanes in an attachment, or backward reads
     /// them there in place of `y`.
@@ -46,13 +50,13 @@ impl Variant {
             Pass::Inference => problem.updates(),
             Pass::FrozenBackward => problem.has(Arg::DScale) || problem.has(Arg::DShift),
         };
-        let function = match problem.activation() {
-            _ if problem.pass() == Pass::Moments => Function::Identity,
-            Activation::Identity => Function::Identity,
-            Activation::Relu => Function::Relu,
-            Activation::Relu6 => Function::Relu6,
-            Activation::LeakyRelu { .. } => Function::LeakyRelu,
-            Activation::Silu => Function::Silu,
+        let activation = match problem.activation() {
+            _ if problem.pass() == Pass::Moments => ActivationKind::Identity,
+            Activation::Identity => ActivationKind::Identity,
+            Activation::Relu => ActivationKind::Relu,
+            Activation::Relu6 => ActivationKind::Relu6,
+            Activation::LeakyRelu { .. } => ActivationKind::LeakyRelu,
+            Activation::Silu => ActivationKind::Silu,
         };
         let variant = Self {
             dtype: problem.dtype(),
@@ -60,7 +64,7 @@ impl Variant {
             uniform: shape.uniform,
             backward: problem.pass().is_backward(),
             reduces,
-            function,
+            activation,
             residual: problem.has(Arg::Residual),
             gates: false,
         };
@@ -69,12 +73,12 @@ impl Variant {
 
     /// Whether there is such a variant with [`Self::gates`].
     pub(crate) fn can_gate(&self) -> bool {
-        self.reduces && self.uniform && self.lanes != Lanes::One && self.function.is_gated()
+        self.reduces && self.uniform && self.lanes != Lanes::One && self.activation.is_gated()
     }
 
     /// The bytes of shared memory that a thread keeps a step in.
     pub(crate) fn kept_bytes(&self) -> usize {
-        if self.backward { 32 + usize::from(self.function.is_gated()) } else { 16 }
+        if self.backward { 32 + usize::from(self.activation.is_gated()) } else { 16 }
     }
 
     /// Whether a thread holds the coefficients of eight channels.
@@ -92,10 +96,10 @@ impl Variant {
     /// fullest more.
     pub(crate) fn blocks(&self) -> usize {
         let streams = !self.reduces && !self.backward && self.uniform && self.lanes != Lanes::One;
-        match self.function {
-            Function::Silu if self.is_crowded() => 1,
+        match self.activation {
+            ActivationKind::Silu if self.is_crowded() => 1,
             _ if self.is_crowded() && !self.uniform => 1,
-            Function::Silu => 2,
+            ActivationKind::Silu => 2,
             _ if streams && !self.residual && !self.mixes_eight() => 3,
             _ => 2,
         }
@@ -103,10 +107,10 @@ impl Variant {
 
     /// The steps that a thread loads at once. More hide more latency, until registers spill.
     pub(crate) fn batch(&self) -> usize {
-        let reads_y = self.backward && self.function.is_gated() && !self.gates;
+        let reads_y = self.backward && self.activation.is_gated() && !self.gates;
         let tensors =
             1 + [self.backward, self.residual, reads_y].map(usize::from).iter().sum::<usize>();
-        let heavy = self.backward && self.function == Function::Silu;
+        let heavy = self.backward && self.activation == ActivationKind::Silu;
         let loads: usize = match self.blocks() {
             1 => 8,
             _ if self.lanes == Lanes::One && self.uniform => 16,
@@ -120,14 +124,20 @@ impl Variant {
 
     /// The compiler options that define the macros of `kernels/params.cuh`.
     pub(crate) fn definitions(&self) -> impl Iterator<Item = String> {
+        let dtype = match self.dtype {
+            DType::F32 => 0,
+            DType::F64 => 1,
+            DType::F16 => 2,
+            DType::BF16 => 3,
+        };
         let values = [
-            ("DTYPE", self.dtype as usize),
+            ("DTYPE", dtype),
             ("LANES", self.lanes.count(self.dtype)),
             ("MIXED", (self.lanes == Lanes::Mixed).into()),
             ("UNIFORM", self.uniform.into()),
             ("BACKWARD", self.backward.into()),
             ("REDUCES", self.reduces.into()),
-            ("ACTIVATION", self.function as usize),
+            ("ACTIVATION", self.activation as usize),
             ("RESIDUAL", self.residual.into()),
             ("GATES", self.gates.into()),
             ("BATCH", self.batch()),
@@ -141,23 +151,23 @@ impl Variant {
 impl Variant {
     /// Every variant that a plan can ask for.
     pub(crate) fn all() -> Vec<Self> {
-        use Function::*;
+        use ActivationKind::*;
         let flags = [false, true];
         let lanes = [Lanes::One, Lanes::Alike, Lanes::Mixed];
-        let functions = [Identity, Relu, Relu6, LeakyRelu, Silu];
-        itertools::iproduct!(DType::ALL, lanes, flags, flags, flags, functions, flags, flags)
-            .map(|(dtype, lanes, uniform, backward, reduces, function, residual, gates)| Self {
+        let activations = [Identity, Relu, Relu6, LeakyRelu, Silu];
+        itertools::iproduct!(DType::ALL, lanes, flags, flags, flags, activations, flags, flags)
+            .map(|(dtype, lanes, uniform, backward, reduces, activation, residual, gates)| Self {
                 dtype,
                 lanes,
                 uniform,
                 backward,
                 reduces,
-                function,
+                activation,
                 residual,
                 gates,
             })
             .filter(|it| match it.backward {
-                true => (!it.residual || it.function == Silu) && (!it.gates || it.can_gate()),
+                true => (!it.residual || it.activation == Silu) && (!it.gates || it.can_gate()),
                 false => it.gates == it.can_gate(),
             })
             .collect()

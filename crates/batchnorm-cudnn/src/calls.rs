@@ -24,8 +24,8 @@ pub(crate) struct Spaces<T> {
 pub(crate) enum Route {
     /// The `Ex` calls, which fuse the epilogue and have the persistent kernels.
     Extended(Spaces<(Address, usize)>),
-    /// The plain calls, with the epilogue as calls of its own. They ask nothing of the addresses,
-    /// and nothing of forward but its statistics.
+    /// The plain calls, with the epilogue as calls of its own. They need no workspace, and nothing
+    /// of forward but its statistics.
     Plain,
 }
 

@@ -182,7 +182,7 @@ mod tests {
     #[test]
     fn sizes_past_cudnns_limits_are_refused() {
         for (largest, axis) in
-            [([131_070, 2, 1], 0), ([880_801, 1, 2], 0), ([1, 1, (1 << 31) - 1], 2)]
+            [([131_070, 2, 1], 0), ([880_801, 1, 2], 0), ([1, 1, (1 << 31) - 1024], 2)]
         {
             let takes = |dims: &[usize]| {
                 form(&Layout::channels_first(dims).unwrap(), DType::F16, Activation::Identity)

@@ -1,9 +1,11 @@
 //! Which problems cuDNN takes, and as what.
 
-use batchnorm_core::{Access, Activation, Arg, DType, Format, Pass, Problem, Reason};
+use batchnorm_core::{Access, Activation, Arg, DType, Element, Format, Pass, Problem};
+use batchnorm_core::{Reason, with_element};
 
-/// cuDNN indexes in 32 bits, and its descriptors do not catch every overflow.
-const MOST_ELEMENTS: usize = i32::MAX as usize;
+/// cuDNN indexes in 32 bits, and its descriptors do not catch every overflow. Its kernels also need
+/// room to count a block of threads past the end, and say so only when they are run.
+const MOST_ELEMENTS: usize = (1 << 31) - 1024;
 
 /// The largest batches that its kernels are known to launch for.
 const MOST_IN_INFERENCE: usize = 65_535;
@@ -51,8 +53,11 @@ impl Form {
         if dtype == DType::BF16 && capability < BF16_CAPABILITY {
             return Err(Reason::DType(dtype));
         }
-        if problem.epsilon() == 0.0 {
-            return Err(Reason::Epsilon(0.0));
+        // Its kernels take epsilon in the parameters' type, and divide by zero where that and the
+        // variance are zero.
+        let epsilon = problem.epsilon();
+        if !with_element!(dtype.param(), P => P::from_f64(epsilon).to_f64() > 0.0) {
+            return Err(Reason::Epsilon(epsilon));
         }
         if x.is_empty() || (pass != Pass::Inference && x.values_per_channel() == 1) {
             return Err(Reason::Declined("too few values in a channel".into()));

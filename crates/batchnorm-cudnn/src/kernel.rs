@@ -4,17 +4,23 @@ use std::ptr::null_mut;
 
 use batchnorm_core::{Access, Arg, Attached, Attachment, Call, Error, Kernel, Pass, Problem};
 use batchnorm_core::{Result, SCRATCH_ALIGN, SavedArray, Tag};
-use batchnorm_cuda::{Gpu, Measured, Recorder};
+use batchnorm_cuda::Gpu;
+use batchnorm_cuda::vendor::{Measured, Recorder, Unaligned};
 use cudarc::driver::{DriverError, result};
 
 use crate::NAME;
 use crate::calls::{Address, Calls, Gradients, Route, Spaces, Statistics};
 use crate::descriptors::Descriptors;
-use crate::form::{Epilogue, Form};
+use crate::form::{Epilogue, Form, Mode};
 use crate::library::{Failure, Handle};
 
-/// The alignment that the extended calls' kernels load with.
+/// The widest load of cuDNN's kernels. It does not check their addresses, and a misaligned access
+/// ends all work in the context.
 const ALIGN: usize = 16;
+
+/// The caller's per-channel arrays that cuDNN is given.
+const ARRAYS: [Arg; 6] =
+    [Arg::Scale, Arg::Shift, Arg::Mean, Arg::Variance, Arg::DScale, Arg::DShift];
 
 /// Offsets into scratch, after the recorder's part.
 #[derive(Clone, Copy, Debug)]
@@ -35,6 +41,7 @@ pub(crate) struct CudnnKernel {
     scratch: Scratch,
     /// For a forward call whose statistics are wanted.
     recorder: Option<Recorder>,
+    unaligned: Unaligned,
     /// cuDNN's reserve, then a copy of the shift, which backward is not given.
     attachment: Option<Attachment>,
     array_bytes: usize,
@@ -52,7 +59,8 @@ impl CudnnKernel {
         };
         let spaces = spaces.map_err(Failure::into_refusal)?;
         let records = pass == Pass::Forward && (problem.has(Arg::Saved) || problem.updates());
-        let recorder = records.then(|| Recorder::new(problem)).transpose().map_err(as_ours)?;
+        let recorder = records.then(|| Recorder::new(gpu, problem)).transpose().map_err(as_ours)?;
+        let unaligned = Unaligned::new(gpu, problem).map_err(as_ours)?;
 
         let array_bytes = problem.channels() * dtype.param().size();
         let spare_bytes = match (pass, form.epilogue) {
@@ -69,26 +77,25 @@ impl CudnnKernel {
         let arrays = [if pass == Pass::Inference { 0 } else { array_bytes }; 4].map(&mut place);
         let (work, spare) = (place(spaces.work), place(spare_bytes));
 
-        let hands_over = spaces.reserve > 0 || form.epilogue != Epilogue::None;
+        let hands_over = spaces.work > 0 && (spaces.reserve > 0 || form.epilogue != Epilogue::None);
         let attachment = (hands_over && problem.has(Arg::Saved)).then(|| Attachment {
             bytes: spaces.reserve.next_multiple_of(ALIGN) + array_bytes,
             tag: Tag::of((NAME, form)),
         });
         let scratch = Scratch { arrays, work, spare, end };
-        Ok(Self { gpu, descriptors, spaces, scratch, recorder, attachment, array_bytes })
+        Ok(Self { gpu, descriptors, spaces, scratch, recorder, unaligned, attachment, array_bytes })
     }
 
-    /// The extended route with this reserve, if every address suits it.
-    fn route(&self, call: &Call, reserve: Address, others: &[Address]) -> Route {
-        let params = [Arg::Scale, Arg::Shift, Arg::DScale, Arg::DShift];
-        let own = Arg::TENSORS.into_iter().chain(params).map(|arg| call.address(arg));
-        if !own.chain(others.iter().copied()).all(is_aligned) {
+    /// The extended route with this reserve, if cuDNN asked for a workspace. Without one its
+    /// extended calls are the plain ones, and fuse nothing.
+    fn route(&self, call: &Call, reserve: Address) -> Route {
+        if self.spaces.work == 0 {
             return Route::Plain;
         }
-        let sized = |address, bytes| (if bytes == 0 { null_mut() } else { address }, bytes);
+        let reserve = if self.spaces.reserve == 0 { null_mut() } else { reserve };
         Route::Extended(Spaces {
-            work: sized(scratch(call, self.scratch.work), self.spaces.work),
-            reserve: sized(reserve, self.spaces.reserve),
+            work: (scratch(call, self.scratch.work), self.spaces.work),
+            reserve: (reserve, self.spaces.reserve),
         })
     }
 
@@ -103,7 +110,7 @@ impl CudnnKernel {
         let [mean, variance, saved @ ..] = self.scratch.arrays.map(|at| scratch(call, at));
         let attached = self.attached(call);
         let reserve = attached.map_or(scratch(call, self.scratch.spare), |[reserve, _]| reserve);
-        let route = self.route(call, reserve, &[]);
+        let route = self.route(call, reserve);
         let running = if self.recorder.is_some() { [mean, variance] } else { [null_mut(); 2] };
         let stream = call.stream().as_raw().cast();
         // SAFETY: the call is this kernel's, and the other addresses are its scratch and
@@ -142,14 +149,12 @@ impl CudnnKernel {
         });
         let attached = self.attached(call);
         let [reserve, shift] = attached.unwrap_or([null_mut(); 2]);
-        // The persistent kernels are not documented to blend.
+        // The persistent kernels are not documented to blend, and load statistics as vectors.
         let adds = [Arg::Dx, Arg::DScale, Arg::DShift].map(|arg| problem.access(arg));
-        let route = match adds.contains(&Some(Access::Accumulate)) {
-            false if attached.is_some() == self.attachment.is_some() => {
-                self.route(call, reserve, &saved)
-            }
-            _ => Route::Plain,
-        };
+        let persists = !adds.contains(&Some(Access::Accumulate))
+            && saved.into_iter().all(is_aligned)
+            && attached.is_some() == self.attachment.is_some();
+        let route = if persists { self.route(call, reserve) } else { Route::Plain };
         let gradients = Gradients {
             saved,
             shift,
@@ -166,11 +171,20 @@ impl CudnnKernel {
 impl Kernel for CudnnKernel {
     fn description(&self) -> String {
         let Form { mode, epilogue, dims, .. } = self.descriptors.form;
-        format!("{mode:?} mode on {dims:?}, fusing {epilogue:?}").to_lowercase()
+        let (mode, joint) = match (mode, self.spaces.work) {
+            (Mode::Persistent, 1..) => ("persistent", "fusing"),
+            (Mode::PerActivation, _) => ("per-activation", "then"),
+            _ => ("spatial", "then"),
+        };
+        match epilogue {
+            Epilogue::None => format!("{mode} mode on {dims:?}"),
+            Epilogue::Relu => format!("{mode} mode on {dims:?}, {joint} relu"),
+            Epilogue::AddRelu => format!("{mode} mode on {dims:?}, {joint} add and relu"),
+        }
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.scratch.end
+        self.scratch.end.max(self.unaligned.scratch_bytes())
     }
 
     fn attachment(&self) -> Option<Attachment> {
@@ -178,6 +192,10 @@ impl Kernel for CudnnKernel {
     }
 
     unsafe fn run(&self, call: &Call) -> Result<Attached> {
+        if !Arg::TENSORS.into_iter().chain(ARRAYS).all(|arg| is_aligned(call.address(arg))) {
+            // SAFETY: the call is for its problem, and the scratch is large enough for either.
+            return unsafe { self.unaligned.run(call) }.map(|()| Attached::No);
+        }
         let handle = Handle::take(self.gpu)?.on(call.stream())?;
         let calls = Calls { handle, descriptors: &self.descriptors };
         // SAFETY: the call is for the problem that the descriptors and the scratch were made for.
@@ -208,7 +226,7 @@ fn driver_failure(error: DriverError) -> Error {
     Error::Backend { backend: NAME, message: error.to_string() }
 }
 
-/// If the recorder cannot run here, it is this backend that must refuse.
+/// If our own kernel cannot run here, it is this backend that must refuse.
 fn as_ours(error: Error) -> Error {
     match error {
         Error::Unsupported(mut refusals) => refusals.remove(0).reason.from_backend(NAME),

@@ -5,7 +5,8 @@ use std::ptr::null_mut;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use batchnorm_core::{Device, Error, Reason, Result, Stream};
-use batchnorm_cuda::{Current, Gpu, open_libraries};
+use batchnorm_cuda::vendor::open_libraries;
+use batchnorm_cuda::{Current, Gpu};
 use cudarc::cudnn::sys;
 
 use crate::NAME;
@@ -22,7 +23,9 @@ pub(crate) fn version() -> Result<usize, Reason> {
         // SAFETY: it takes nothing.
         match unsafe { sys::cudnnGetVersion() } {
             version @ 90_000..100_000 => Ok(version),
-            version => Err(format!("libcudnn.so is version {version}, and not 9")),
+            version => {
+                Err(format!("the loader's first libcudnn.so is version {version}, and not 9"))
+            }
         }
     };
     VERSION.get_or_init(load).clone().map_err(Reason::Unavailable)

@@ -15,7 +15,7 @@ use std::sync::OnceLock;
 /// What a process's GPU calls run on.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub enum Machine {
-    /// The emulator, which has two small GPUs.
+    /// The emulator, which has two small GPUs. The second lacks what a real one may.
     Emulated,
     /// NVIDIA's own libraries, because `BATCHNORM_TEST_GPU` is set.
     Real,

@@ -15,6 +15,6 @@
 //! # Ok::<(), batchnorm::Error>(())
 //! ```
 
-pub use batchnorm_cuda::{Cuda, Current, DeviceBuffer, Gpu, Tuning};
+pub use batchnorm_cuda::{Cuda, Current, DeviceBuffer, Gpu};
 #[cfg(feature = "cudnn")]
 pub use batchnorm_cudnn::Cudnn;

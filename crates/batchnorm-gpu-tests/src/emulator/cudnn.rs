@@ -13,7 +13,7 @@ use cudarc::driver::sys::CUresult;
 
 use super::cudnn_math::{Array, Fused, Gradients, Norm, Shape, Statistics};
 use super::require;
-use super::state::{State, current, enqueue, outside_capture};
+use super::state::{AWKWARD_GPU, State, current, enqueue, outside_capture};
 
 type In = *const c_void;
 type Out = *mut c_void;
@@ -71,8 +71,15 @@ unsafe fn is_relu(activation: Activation) -> bool {
     activation.cast::<bool>().as_ref().is_some_and(|&relu| relu)
 }
 
-/// The workspace and the reserve of an extended call.
+/// The real library does not check this: its kernels fault.
+fn aligned(addresses: &[In]) -> Result<(), Status> {
+    rule(addresses.iter().all(|it| it.addr() % 16 == 0), "addresses must be aligned to 16 bytes")
+}
+
+/// The workspace and the reserve of an extended call. With no persistent kernel for it they are
+/// empty, and only the call itself says that it cannot fuse.
 unsafe fn spaces(
+    handle: cudnnHandle_t,
     mode: Mode,
     ops: Ops,
     activation: Activation,
@@ -84,8 +91,10 @@ unsafe fn spaces(
         let fuses = persistent && x.dtype == DType::F16 && x.dims[1].is_multiple_of(4);
         require(fuses, CUDNN_STATUS_NOT_SUPPORTED, "fusing needs persistent f16 with C % 4 == 0")?;
     }
-    let reserve = if ops == CUDNN_BATCHNORM_OPS_BN_ADD_ACTIVATION { x.len() } else { 0 };
-    Ok([if persistent { WORKSPACE_BYTES } else { 0 }, reserve])
+    if !persistent || (*handle.cast::<Handle>()).gpu == AWKWARD_GPU {
+        return Ok([0; 2]);
+    }
+    Ok([WORKSPACE_BYTES, if ops == CUDNN_BATCHNORM_OPS_BN_ADD_ACTIVATION { x.len() } else { 0 }])
 }
 
 /// What the extended calls add to the plain ones.
@@ -106,7 +115,9 @@ impl Extension {
         x: &Shape,
         others: &[In],
     ) -> Result<Fused, Status> {
-        let needed = spaces(mode, self.ops, self.activation, x)?;
+        let needed = spaces(handle, mode, self.ops, self.activation, x)?;
+        let runs = needed[0] > 0 || self.ops == CUDNN_BATCHNORM_OPS_BN;
+        require(runs, CUDNN_STATUS_NOT_SUPPORTED, "only the persistent kernels fuse")?;
         for ((address, bytes), needed) in self.spaces.into_iter().zip(needed) {
             rule(
                 bytes >= needed && address.is_null() == (bytes == 0),
@@ -114,8 +125,7 @@ impl Extension {
             )?;
         }
         let [(work, work_bytes), (reserve, _)] = self.spaces.map(|(at, bytes)| (at as u64, bytes));
-        let all = others.iter().chain([&self.addend.1]).map(|&it| it as u64).chain([work, reserve]);
-        rule(all.fold(0, |bits, it| bits | it) % 16 == 0, "addresses must be aligned to 16 bytes")?;
+        aligned(&[others, &[self.addend.1, work as In, reserve as In]].concat())?;
         if work != 0 {
             queue(handle, move |state| {
                 state.memory(work, work_bytes).map(|it| it.write_bytes(0xff, work_bytes))
@@ -137,6 +147,7 @@ impl Extension {
 
 fn norm([shape, params]: [Shape; 2], [x, scale, shift]: [In; 3], epsilon: f64) -> Norm {
     let (x, scale, shift) = (shape.at(x), params.at(scale), params.at(shift));
+    let epsilon = if params.dtype == DType::F64 { epsilon } else { (epsilon as f32).into() };
     Norm { shape, x, scale, shift, epsilon, fused: Fused::Nothing }
 }
 
@@ -223,24 +234,26 @@ library! {
     }
 
     fn cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(
-        _: cudnnHandle_t, mode: Mode, ops: Ops, x: Tensor, _: Tensor, y: Tensor, params: Tensor,
-        activation: Activation, bytes: *mut usize,
+        handle: cudnnHandle_t, mode: Mode, ops: Ops, x: Tensor, _: Tensor, y: Tensor,
+        params: Tensor, activation: Activation, bytes: *mut usize,
     ) {
-        *bytes = spaces(mode, ops, activation, &shapes(mode, &[x, y], params)?[0])?[0];
+        let [x, _] = shapes(mode, &[x, y], params)?;
+        *bytes = spaces(handle, mode, ops, activation, &x)?[0];
     }
 
     fn cudnnGetBatchNormalizationBackwardExWorkspaceSize(
-        _: cudnnHandle_t, mode: Mode, ops: Ops, x: Tensor, _: Tensor, dy: Tensor, _: Tensor,
+        handle: cudnnHandle_t, mode: Mode, ops: Ops, x: Tensor, _: Tensor, dy: Tensor, _: Tensor,
         dx: Tensor, params: Tensor, activation: Activation, bytes: *mut usize,
     ) {
-        *bytes = spaces(mode, ops, activation, &shapes(mode, &[x, dy, dx], params)?[0])?[0];
+        let [x, _] = shapes(mode, &[x, dy, dx], params)?;
+        *bytes = spaces(handle, mode, ops, activation, &x)?[0];
     }
 
     fn cudnnGetBatchNormalizationTrainingExReserveSpaceSize(
-        _: cudnnHandle_t, mode: Mode, ops: Ops, activation: Activation, x: Tensor,
+        handle: cudnnHandle_t, mode: Mode, ops: Ops, activation: Activation, x: Tensor,
         bytes: *mut usize,
     ) {
-        *bytes = spaces(mode, ops, activation, &shape(&[x])?)?[1];
+        *bytes = spaces(handle, mode, ops, activation, &shape(&[x])?)?[1];
     }
 
     fn cudnnBatchNormalizationForwardInference(
@@ -248,6 +261,7 @@ library! {
         y_shape: Tensor, y: Out, params: Tensor, scale: In, shift: In, mean: In, variance: In,
         epsilon: f64,
     ) {
+        aligned(&[x, y, scale, shift, mean, variance])?;
         let shapes @ [tensor, params] = shapes(mode, &[x_shape, y_shape], params)?;
         let (norm, factors) =
             (norm(shapes, [x, scale, shift], epsilon), factors(&tensor, [alpha, beta]));
@@ -266,6 +280,7 @@ library! {
         y_shape: Tensor, y: Out, params: Tensor, scale: In, shift: In, factor: f64, mean: Out,
         variance: Out, epsilon: f64, saved_mean: Out, saved_inverse: Out,
     ) {
+        aligned(&[x, y, scale, shift, mean, variance, saved_mean, saved_inverse])?;
         let shapes @ [tensor, params] = shapes(mode, &[x_shape, y_shape], params)?;
         let [running, saved] =
             [[mean, variance], [saved_mean, saved_inverse]].map(|it| it.map(|it| params.at(it)));
@@ -299,6 +314,7 @@ library! {
         x_shape: Tensor, x: In, dy_shape: Tensor, dy: In, dx_shape: Tensor, dx: Out, params: Tensor,
         scale: In, dscale: Out, dshift: Out, epsilon: f64, mean: In, inverse: In,
     ) {
+        aligned(&[x, dy, dx, scale, dscale, dshift])?;
         let shapes @ [tensor, params] = shapes(mode, &[x_shape, dy_shape, dx_shape], params)?;
         let to = Gradients {
             dy: tensor.at(dy),
@@ -345,6 +361,7 @@ library! {
     fn cudnnAddTensor(
         handle: cudnnHandle_t, alpha: In, a_shape: Tensor, a: In, beta: In, c_shape: Tensor, c: Out,
     ) {
+        aligned(&[a, c])?;
         let tensor = shape(&[a_shape, c_shape])?;
         let (a, c, factors) = (tensor.at(a), tensor.at(c), factors(&tensor, [alpha, beta]));
         queue(handle, move |state| c.blend(state, &a.read(state)?, factors))?;
@@ -371,6 +388,7 @@ library! {
         dy_shape: Tensor, dy: In, x_shape: Tensor, x: In, beta: In, dx_shape: Tensor, dx: Out,
     ) {
         rule(is_relu(activation) && !y.is_null(), "the activation is ReLU, with its output")?;
+        aligned(&[y, dy, x, dx])?;
         let tensor = shape(&[y_shape, dy_shape, x_shape, dx_shape])?;
         let (x, dy, dx, factors) =
             (tensor.at(x), tensor.at(dy), tensor.at(dx), factors(&tensor, [alpha, beta]));

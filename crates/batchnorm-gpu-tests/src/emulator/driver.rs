@@ -10,9 +10,12 @@ use cudarc::driver::sys::{CUgraphExec, CUmodule, CUstream, CUstreamCaptureStatus
 
 use super::kernel::{self, Function, Launch, Residency};
 use super::require;
-use super::state::{
-    CAPTURES, CONTEXTS, GPUS, Stream, Work, current, enqueue, outside_capture, state,
-};
+use super::state::{AWKWARD_GPU, CAPTURES, CONTEXTS, GPUS, Stream, Work};
+use super::state::{capability, current, enqueue, outside_capture, state};
+
+fn with_pools() -> Result<(), CUresult> {
+    require(current()? != AWKWARD_GPU, CUDA_ERROR_NOT_SUPPORTED, "the GPU must have memory pools")
+}
 
 library! {
     CUresult = CUDA_SUCCESS;
@@ -41,11 +44,13 @@ library! {
         name.copy_from(emulated.as_ptr(), emulated.count_bytes() + 1);
     }
 
-    fn cuDeviceGetAttribute(value: *mut c_int, attribute: sys::CUdevice_attribute, _: c_int) {
+    fn cuDeviceGetAttribute(value: *mut c_int, attribute: sys::CUdevice_attribute, gpu: c_int) {
         use sys::CUdevice_attribute::*;
+        let gpu = gpu as usize;
         *value = match attribute {
-            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => 9,
-            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => 0,
+            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MAJOR => capability(gpu) / 10,
+            CU_DEVICE_ATTRIBUTE_COMPUTE_CAPABILITY_MINOR => capability(gpu) % 10,
+            CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED => (gpu != AWKWARD_GPU).into(),
             CU_DEVICE_ATTRIBUTE_COOPERATIVE_LAUNCH => 1,
             CU_DEVICE_ATTRIBUTE_L2_CACHE_SIZE => 64 << 10,
             CU_DEVICE_ATTRIBUTE_MULTIPROCESSOR_COUNT => kernel::MULTIPROCESSORS,
@@ -92,6 +97,7 @@ library! {
     }
 
     fn cuMemAllocAsync(address: *mut CUdeviceptr, bytes: usize, stream: CUstream) {
+        with_pools()?;
         let start = state().allocate(bytes)?;
         *address = start;
         // What a graph's memory held does not last from one replay to the next.
@@ -101,6 +107,7 @@ library! {
     }
 
     fn cuMemFreeAsync(address: CUdeviceptr, stream: CUstream) {
+        with_pools()?;
         let mut state = state();
         // A graph keeps the address.
         if state.capture(stream.addr())?.is_none() {

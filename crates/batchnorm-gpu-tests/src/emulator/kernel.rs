@@ -7,8 +7,9 @@ use std::sync::atomic::{AtomicU32, Ordering::Relaxed};
 use batchnorm_core::f16;
 use cudarc::driver::sys::CUresult::{self, *};
 
+use super::nvrtc::{Code, target};
 use super::require;
-use super::state::{current, enqueue};
+use super::state::{capability, current, enqueue};
 
 /// Few and small, so that small tensors fill them.
 pub(super) const MULTIPROCESSORS: u32 = 5;
@@ -90,6 +91,11 @@ pub(super) struct Launch {
 impl Function {
     /// From an emulated image, which is the compiler's options.
     pub(super) fn load(options: &str) -> Result<Self, CUresult> {
+        let runs = match (target(options.as_bytes()), capability(current()?)) {
+            ((Code::Machine, built), gpu) => built / 10 == gpu / 10 && built <= gpu,
+            ((Code::Ptx, built), gpu) => built <= gpu,
+        };
+        require(runs, CUDA_ERROR_NO_BINARY_FOR_GPU, "the image must be for this GPU")?;
         let value = |name| {
             let prefix = format!("-D{name}=");
             let value = options.split(' ').find_map(|option| option.strip_prefix(&prefix));

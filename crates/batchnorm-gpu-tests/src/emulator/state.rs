@@ -11,6 +11,14 @@ use super::require;
 
 pub(super) const GPUS: usize = 2;
 
+/// The GPU that lacks what real ones may: it is newer than NVRTC, it has no memory pools, and
+/// cuDNN has no persistent kernels for it.
+pub(super) const AWKWARD_GPU: usize = 1;
+
+pub(super) fn capability(gpu: usize) -> u32 {
+    if gpu == AWKWARD_GPU { 120 } else { 90 }
+}
+
 /// Something that a stream does, once or at each replay of a graph.
 pub(super) type Work = Arc<dyn Fn(&State) -> Result<(), CUresult> + Send + Sync>;
 

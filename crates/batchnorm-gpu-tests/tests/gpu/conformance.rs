@@ -104,6 +104,16 @@ fn cudnn_runs_or_refuses_each_case() {
     });
 }
 
+/// The emulator's second GPU needs PTX, plain allocations and cuDNN's plain calls.
+#[test]
+fn both_backends_conform_on_a_second_gpu() {
+    on_gpu(|_, _| {
+        let Ok(gpu) = Gpu::new(1) else { return skip("there is one GPU") };
+        run(gpu, &in_teams(|_| {}), Group::DEFAULT, |it| sample(it, 100));
+        run(gpu, &Cudnn::new(), Group::DEFAULT, |it| sample(as_cudnn(it), 2));
+    });
+}
+
 /// What cuDNN lacks, and how far its values may be off.
 fn as_cudnn(subject: Subject) -> Subject {
     let hazards = [
@@ -126,7 +136,10 @@ fn as_cudnn(subject: Subject) -> Subject {
         })
         .refuses("in place", Problem::in_place)
         .refuses("an update in inference", |it| it.pass() == Pass::Inference && it.updates())
-        .refuses("epsilon 0", |it| it.epsilon() == 0.0)
+        .refuses("an epsilon that rounds to 0", |it| match it.dtype() {
+            DType::F64 => it.epsilon() == 0.0,
+            _ => it.epsilon() as f32 == 0.0,
+        })
         .refuses("too few values", |it| {
             it.x().is_empty() || (it.pass() != Pass::Inference && it.x().values_per_channel() == 1)
         })
@@ -157,7 +170,7 @@ fn as_cudnn(subject: Subject) -> Subject {
                 _ if it.x().values_per_channel() == batch(it) => 131_070,
                 _ => 880_801,
             };
-            batch(it) > most || it.x().len() >= 1 << 31
+            batch(it) > most || it.x().len() > (1 << 31) - 1024
         })
 }
 

@@ -15,7 +15,9 @@ fn cudnn_is_asked_first_and_our_kernels_take_the_rest() {
             (Context::builder().build().unwrap(), Layout::channels_first(&[2, 1]).unwrap());
         let (x, mut y) = (gpu.upload(&[1f32, 3.]).unwrap(), gpu.zeros::<f32>(2).unwrap());
         let two = gpu.upload(&[2f32]).unwrap();
-        for (epsilon, backend, expected) in [(3.0, "cudnn", [1., 3.]), (0.0, "cuda", [0., 4.])] {
+        for (epsilon, backend, expected) in
+            [(3.0, "cudnn", [1., 3.]), (0.0, "cuda", [0., 4.]), (1e-50, "cuda", [0., 4.])]
+        {
             let op = Op::forward(
                 View::new(&x, &layout).unwrap(),
                 ViewMut::new(&mut y, &layout).unwrap(),
@@ -57,11 +59,14 @@ fn a_second_gpu_runs_its_own_calls_and_leaves_the_current_context_alone() {
         let _current = first.enter().unwrap();
         let before = ctx::get_current().unwrap();
         for context in contexts() {
-            let mut step = Step::new(second, 1);
-            step.run(&context, Stream::default()).unwrap();
-            let expected = Step::expected(first, &context, 1, 1);
+            let [expected, actual] = [first, second].map(|gpu| {
+                let mut step = Step::new(gpu, 1);
+                step.run(&context, Stream::default()).unwrap();
+                step.y()
+            });
+            // Not the gradients: unfused, the sum is rounded, and may fall on the ReLU's other side.
             let close = |(a, b): (&f32, f32)| (a - b).abs() <= 1e-2 * (1.0 + b.abs());
-            assert!(step.values().iter().zip(expected).all(close));
+            assert!(actual.iter().zip(expected).all(close));
         }
         assert_eq!(ctx::get_current().unwrap(), before);
 

@@ -8,7 +8,8 @@ mod streams;
 
 use std::sync::{PoisonError, RwLock};
 
-use batchnorm::gpu::{Cuda, Gpu, Tuning};
+use batchnorm::gpu::{Cuda, Gpu};
+use batchnorm_cuda::Tuning;
 use batchnorm_gpu_tests::Machine;
 
 /// Waiting for a GPU spoils every capture on it, so a test that captures runs alone.

@@ -3,7 +3,7 @@
 
 use batchnorm::gpu::{DeviceBuffer, Gpu};
 use batchnorm::{Activation, Arg, Context, Layout, Momentum, Op, Result, Running, SavedMut};
-use batchnorm::{SavedRef, Stream, Tag, View, ViewMut, f16};
+use batchnorm::{Device, SavedRef, Stream, Tag, View, ViewMut, f16};
 use batchnorm_testkit::ordinary;
 
 const CHANNELS: usize = 16;
@@ -55,7 +55,8 @@ impl Step {
             .residual(residual)
             .shift(&*affine);
         context.run(forward.scale(&*affine).activation(Activation::Relu).stream(stream))?;
-        assert_ne!(tag, Tag::NONE);
+        // On the emulator's second GPU, cuDNN has no kernel that leaves an attachment.
+        assert!(tag != Tag::NONE || x.device() != Device::Cuda(0));
         let backward =
             Op::backward(x, dy, SavedRef::lent_with_attachment(&*saved, &*attachment, tag))
                 .output(View::new(&*y, layout)?)
@@ -63,6 +64,10 @@ impl Step {
                 .dresidual(ViewMut::new(dresidual, layout)?)
                 .dscale(dscale);
         context.run(backward.scale(&*affine).activation(Activation::Relu).stream(stream))
+    }
+
+    pub(crate) fn y(&self) -> Vec<f32> {
+        self.outputs[0].to_vec().unwrap().into_iter().map(f16::to_f32).collect()
     }
 
     /// Every value that it has written.

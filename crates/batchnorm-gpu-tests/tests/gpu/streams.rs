@@ -2,6 +2,7 @@
 
 use std::thread;
 
+use batchnorm::gpu::Gpu;
 use batchnorm_gpu_tests::{Machine, library_calls, skip};
 use batchnorm_testkit::Memory;
 
@@ -68,7 +69,7 @@ fn threads_share_a_context_and_its_streams() {
 
 #[test]
 fn scratch_grows_and_is_never_lent_twice() {
-    on_gpu(|_, gpu| {
+    let check = |gpu: &'static Gpu| {
         let lend = |queue: &Queue, bytes, inside: &mut dyn FnMut(usize)| {
             let work = |scratch: batchnorm::BufferMut| {
                 assert!(scratch.as_buffer().len() >= bytes);
@@ -85,6 +86,22 @@ fn scratch_grows_and_is_never_lent_twice() {
         lend(&other, 100, &mut |address| assert!(!addresses.contains(&address)));
         assert_ne!(addresses[0], addresses[1]);
         lend(&one, 3 << 20, &mut |_| {});
+    };
+    on_gpu(|_, _| (0..2).flat_map(Gpu::new).for_each(check));
+}
+
+#[test]
+fn a_gpu_with_no_memory_pools_asks_for_a_graphs_scratch() {
+    alone_on_gpu(|machine, _| {
+        if machine == Machine::Real {
+            return skip("only the emulator is known to have such a GPU");
+        }
+        let gpu = Gpu::new(1).unwrap();
+        let queue = Queue::new(gpu);
+        queue.capture(|| {
+            let error = gpu.with_scratch(queue.stream(), 1, |_| Ok(())).unwrap_err();
+            assert!(error.to_string().contains("lend scratch"), "{error}");
+        });
     });
 }
 
