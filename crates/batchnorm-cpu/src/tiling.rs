@@ -183,7 +183,10 @@ impl Tiling {
             1
         };
         let choices = fewest.min(self.units).max(1)..=self.units.min(MAX_CHUNKS);
-        let good = choices.clone().find(|chunks| imbalance(chunks) <= TILING_IMBALANCE);
+        // A power of two of them falls into even subtrees, so a few workers exchange only a few sums.
+        let powers = choices.clone().filter(|chunks| chunks.is_power_of_two());
+        let good =
+            powers.chain(choices.clone()).find(|chunks| imbalance(chunks) <= TILING_IMBALANCE);
         good.or_else(|| choices.min_by(|a, b| imbalance(a).total_cmp(&imbalance(b)))).unwrap_or(0)
     }
 }
