@@ -114,7 +114,7 @@ pub(crate) const BATCH_IMBALANCE: f64 = 1.03;
 /// all channels for itself. That saves a fork and passing the coefficients around, but whatever must
 /// be swept again is swept by each.
 pub(crate) const MAX_MEMBERS: usize = 8;
-pub(crate) const MEMBER_CACHES: usize = 5;
+pub(crate) const MEMBER_CACHES: usize = 24;
 
 /// The imbalance up to which workers take whole groups. Sharing each group instead balances better,
 /// but forks twice and reuses caches less.
@@ -123,8 +123,9 @@ pub(crate) const GROUP_IMBALANCE: f64 = 1.15;
 /// How far ahead a sequential read prefetches: the bytes in flight that hide memory latency.
 pub(crate) const PREFETCH_BYTES: usize = 4096;
 
-/// The same beside wide tables, which more would push out of the first-level cache.
-pub(crate) const CROWDED_PREFETCH_BYTES: usize = 1536;
+/// The same for tensors in the shared cache, or beside wide tables: more would only push those out of
+/// the first-level cache.
+pub(crate) const NEAR_PREFETCH_BYTES: usize = 1536;
 
 /// An interleaved reducing step whose rows hold more bytes than this, over the tensors that it reads,
 /// prefetches only [`ROW_PREFETCH_BYTES`] ahead in each row. A whole block ahead hides more latency,

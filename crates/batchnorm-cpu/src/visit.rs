@@ -189,7 +189,8 @@ impl Visit<'_> {
         let crowded = self.recipe().tiling.family == Family::Interleaved
             && tile.len > MAX_COLUMNS / 2
             && self.sweep.step == Step::GradApply;
-        let near = if crowded { CROWDED_PREFETCH_BYTES } else { PREFETCH_BYTES } / size;
+        let far = self.recipe().schedule.uncached && !crowded;
+        let near = if far { PREFETCH_BYTES } else { NEAR_PREFETCH_BYTES } / size;
         let rows_ahead = |run: usize, block| {
             near.div_ceil(run).next_multiple_of(block).wrapping_mul(operand.row_stride)
         };
