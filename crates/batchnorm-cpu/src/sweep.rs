@@ -177,8 +177,8 @@ impl Worker<'_> {
     /// As for [`Self::run_task`].
     unsafe fn run_strip(&mut self, strip: &Strip, units: Range<usize>, slot: usize) {
         let Sweep { job, step, .. } = self.sweep;
-        let Recipe { tiling, isa, .. } = job.recipe;
-        let columns = job.recipe.tiling.entries(strip.channels.len());
+        let tiling = &job.recipe.tiling;
+        let columns = tiling.entries(strip.channels.len());
         if tiling.family == Family::Interleaved && self.in_tables.as_ref() != Some(strip) {
             // SAFETY: the caller's.
             unsafe {
@@ -189,7 +189,10 @@ impl Worker<'_> {
             }
             self.in_tables = Some(strip.clone());
         }
-        if step.reduces() {
+        let repacks = tiling.any_staged || strip.dtype != job.recipe.dtype;
+        // With so few rows, going through the totals would be much of the work.
+        let keeps_run = step.reduces() && !repacks && tiling.is_one_run(units.clone());
+        if step.reduces() && !keeps_run {
             // SAFETY: the totals have room for the widest strip.
             self.workspace
                 .totals
@@ -197,7 +200,6 @@ impl Worker<'_> {
                 .for_each(|total| unsafe { total.write_bytes(0, columns.len()) });
         }
 
-        let repacks = tiling.any_staged || strip.dtype != job.recipe.dtype;
         let (width, height) =
             if repacks { tiling.staged_tile() } else { (strip.channels.len(), usize::MAX) };
         let mut unit = units.start;
@@ -206,8 +208,13 @@ impl Worker<'_> {
             let (mut region, count) = tiling.region(strip.channels.clone(), rest);
             for start in strip.channels.clone().step_by(width) {
                 region.channels = start..strip.channels.end.min(start + width);
-                let visit =
-                    Visit { sweep: self.sweep, workspace: &self.workspace, strip, region: &region };
+                let visit = Visit {
+                    sweep: self.sweep,
+                    workspace: &self.workspace,
+                    strip,
+                    region: &region,
+                    keeps_run,
+                };
                 // SAFETY: the region is part of the caller's, and fits the staging buffers.
                 unsafe { visit.run() };
             }
@@ -215,20 +222,41 @@ impl Worker<'_> {
         }
 
         if step.reduces() {
-            let partials = self.sweep.partials(self.partials, &strip.channels).slot(slot);
-            for (totals, partials) in self.workspace.totals.into_iter().zip(partials) {
-                // SAFETY: the caller's.
-                let (totals, partials) = unsafe {
-                    (
-                        from_raw_parts_mut(totals, columns.len()),
-                        from_raw_parts_mut(partials, columns.channels),
-                    )
-                };
-                isa.vectorized(
-                    #[inline(always)]
-                    || columns.gather(totals, job.count.weight, partials),
-                );
+            let Workspace { totals, runs, .. } = self.workspace;
+            // SAFETY: the caller's, and the kernels left their sums there in this type.
+            unsafe {
+                match (keeps_run, strip.dtype) {
+                    (false, _) => self.gather(totals, strip, slot),
+                    (true, DType::F64) => {
+                        self.gather::<f64>(runs.map(<*mut u8>::cast), strip, slot)
+                    }
+                    (true, _) => self.gather::<f32>(runs.map(<*mut u8>::cast), strip, slot),
+                }
             }
+        }
+    }
+
+    /// Adds up the two sums of a strip's entries into a slot.
+    ///
+    /// # Safety
+    ///
+    /// Both must be this thread's.
+    unsafe fn gather<F: Float>(&self, entries: [*mut F; 2], strip: &Strip, slot: usize) {
+        let Job { recipe, count, .. } = self.sweep.job;
+        let columns = recipe.tiling.entries(strip.channels.len());
+        let partials = self.sweep.partials(self.partials, &strip.channels).slot(slot);
+        for (entries, partials) in entries.into_iter().zip(partials) {
+            // SAFETY: the caller's.
+            let (entries, partials) = unsafe {
+                (
+                    from_raw_parts_mut(entries, columns.len()),
+                    from_raw_parts_mut(partials, columns.channels),
+                )
+            };
+            recipe.isa.vectorized(
+                #[inline(always)]
+                || columns.gather(entries, count.weight, partials),
+            );
         }
     }
 

@@ -56,26 +56,29 @@ impl Columns {
 
     /// Adds up each channel's columns of `totals`, which it spoils, and multiplies by `weight`.
     #[inline(always)]
-    pub(crate) fn gather(self, totals: &mut [f64], weight: f64, sums: &mut [f64]) {
+    pub(crate) fn gather<F: Float>(self, totals: &mut [F], weight: f64, sums: &mut [f64]) {
         const LANES: usize = 8;
         let width = self.channels * self.plane;
         let mut rows = self.fold;
         while rows > 1 {
             let (kept, added) = totals[..rows * width].split_at_mut(rows.div_ceil(2) * width);
-            kept.iter_mut().zip(added).for_each(|(kept, added)| *kept += *added);
+            kept.iter_mut().zip(added).for_each(|(kept, added)| *kept = *kept + *added);
             rows = rows.div_ceil(2);
         }
         if self.plane == 1 {
-            return sums.iter_mut().zip(totals).for_each(|(sum, total)| *sum = *total * weight);
+            return sums
+                .iter_mut()
+                .zip(totals)
+                .for_each(|(sum, total)| *sum = total.to_f64() * weight);
         }
         for (sum, plane) in sums.iter_mut().zip(totals.chunks_exact(self.plane)) {
             let (vectors, rest) = plane.as_chunks::<LANES>();
             let mut lanes = [0.0; LANES];
             for vector in vectors {
-                lanes = std::array::from_fn(|lane| lanes[lane] + vector[lane]);
+                lanes = std::array::from_fn(|lane| lanes[lane] + vector[lane].to_f64());
             }
             let [a, b, c, d] = std::array::from_fn(|lane| lanes[lane] + lanes[lane + LANES / 2]);
-            *sum = (((a + c) + (b + d)) + rest.iter().sum::<f64>()) * weight;
+            *sum = (((a + c) + (b + d)) + rest.iter().map(|it| it.to_f64()).sum::<f64>()) * weight;
         }
     }
 }

@@ -259,6 +259,14 @@ impl Tiling {
         self.block == 1 && self.geometry.inner().size == 1
     }
 
+    /// Whether one kernel call sums all columns of these units, in a single run.
+    pub(crate) fn is_one_run(&self, units: Range<usize>) -> bool {
+        self.family == Family::Interleaved && units.len() <= INTERLEAVED_RUN && {
+            let (region, count) = self.region(0..0, units.clone());
+            count == units.len() && region.fold == self.fold
+        }
+    }
+
     /// The longest region that starts with the first of `units` and stays within them, and the
     /// number of units in it.
     pub(crate) fn region(&self, channels: Range<usize>, units: Range<usize>) -> (Region, usize) {

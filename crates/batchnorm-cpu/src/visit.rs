@@ -20,6 +20,8 @@ pub(crate) struct Visit<'a> {
     pub(crate) workspace: &'a Workspace,
     pub(crate) strip: &'a Strip,
     pub(crate) region: &'a Region,
+    /// As in [`Tile`].
+    pub(crate) keeps_run: bool,
 }
 
 impl Visit<'_> {
@@ -129,7 +131,7 @@ impl Visit<'_> {
     }
 
     fn tile_without_operands(&self) -> Tile {
-        let Self { sweep, workspace, strip, region } = *self;
+        let Self { sweep, workspace, strip, region, keeps_run } = *self;
         let tiling = &self.recipe().tiling;
         let entry = tiling.entries(region.channels.start - strip.channels.start).len();
         let in_table =
@@ -152,6 +154,7 @@ impl Visit<'_> {
             len,
             coefficients,
             totals: workspace.totals.map(|total| total.wrapping_add(entry)),
+            keeps_run,
             runs: workspace.runs,
             position: region.row * row_positions + region.inner.start,
             row_positions: region.fold * row_positions,

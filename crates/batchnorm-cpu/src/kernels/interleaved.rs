@@ -172,7 +172,7 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
                 }
             },
         );
-        if rows.end == tile.rows || rows.end.is_multiple_of(INTERLEAVED_RUN) {
+        if !tile.keeps_run && (rows.end == tile.rows || rows.end.is_multiple_of(INTERLEAVED_RUN)) {
             for (total, run) in tile.totals.into_iter().zip(tile.runs) {
                 // SAFETY: both have an entry per column, and are apart.
                 let (total, run) = unsafe {

@@ -52,6 +52,8 @@ pub(crate) struct Tile {
     pub(crate) coefficients: Coefficients<*const u8>,
     /// What a reducing step adds `Σ u` and `Σ u × d` to.
     pub(crate) totals: [*mut f64; 2],
+    /// Whether an interleaved tile of a single run leaves its sums in `runs` instead.
+    pub(crate) keeps_run: bool,
     /// Room for the same sums over a run of rows, per column.
     pub(crate) runs: [*mut u8; 2],
     /// In a padded batch, the position of the first value, and the positions from row to row.

@@ -183,7 +183,7 @@ pub(crate) trait Math<F>: Registers {
 }
 
 /// A type that kernels compute in.
-pub(crate) trait Float: Param {
+pub(crate) trait Float: Param + std::ops::Add<Output = Self> {
     /// A lane for [`Math::picked`].
     fn pick(bit: usize) -> Self;
 }
