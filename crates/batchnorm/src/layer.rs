@@ -170,8 +170,10 @@ impl<P: Param> BatchNorm<P> {
         x: View,
     ) -> Result<Trained<T>> {
         let layout = x.layout();
-        let (mut y, mut saved) = (Tensor::zeros_like(layout)?, Saved::new());
-        run(self.train_op(x, y.view_mut()).save(&mut saved))?;
+        let mut saved = Saved::new();
+        // SAFETY: it is the output of the op, and `run` succeeds only by running that.
+        let y =
+            unsafe { Tensor::written_by(layout, |y| run(self.train_op(x, y).save(&mut saved))) }?;
         Ok(Trained { y, saved, x_layout: *layout })
     }
 
@@ -192,12 +194,13 @@ impl<P: Param> BatchNorm<P> {
         trained: &Trained<T>,
     ) -> Result<Gradients<T>> {
         let Trained { y, saved, .. } = trained;
-        let mut dx = Tensor::zeros_like(y.layout())?;
         let like =
             |array: &Option<Vec<P>>| array.as_ref().map(|it| try_zeros(it.len())).transpose();
         let (mut dscale, mut dshift) = (like(&self.scale)?, like(&self.shift)?);
-        let op = self.backward_op(x, dy, saved).output(y.view()).dx(dx.view_mut());
-        run(op.with(dscale.as_mut(), Op::dscale).with(dshift.as_mut(), Op::dshift))?;
+        let op = self.backward_op(x, dy, saved).output(y.view());
+        let op = op.with(dscale.as_mut(), Op::dscale).with(dshift.as_mut(), Op::dshift);
+        // SAFETY: as in `train_by`.
+        let dx = unsafe { Tensor::written_by(y.layout(), |dx| run(op.dx(dx))) }?;
         Ok(Gradients { dx, dscale, dshift })
     }
 
@@ -207,9 +210,8 @@ impl<P: Param> BatchNorm<P> {
     }
 
     pub(crate) fn infer_view<T: Element<Param = P>>(&self, x: View) -> Result<Tensor<T>> {
-        let mut y = Tensor::zeros_like(x.layout())?;
-        run(self.infer_op(x, y.view_mut()))?;
-        Ok(y)
+        // SAFETY: it is the output of the op.
+        unsafe { Tensor::written_by(x.layout(), |y| run(self.infer_op(x, y))) }
     }
 
     /// [`Op::forward`] with the layer's parameters, options and running update.

@@ -100,9 +100,8 @@ impl<P: Param> BatchNorm<P> {
         layout: &Layout,
     ) -> Result<Tensor<T>> {
         let x = View::new(x, layout)?;
-        let mut y = Tensor::zeros_like(layout)?;
-        population.run(self.complete(Op::forward(x, y.view_mut())))?;
-        Ok(y)
+        // SAFETY: it is the output of the op.
+        unsafe { Tensor::written_by(layout, |y| population.run(self.complete(Op::forward(x, y)))) }
     }
 
     /// Replaces the running statistics with the population's [statistics](Population::statistics),
