@@ -2,7 +2,7 @@
 //! copies its tensor shows what candle's allocation and autograd cost any layer.
 //!
 //! ```text
-//! cargo bench --package batchnorm-candle
+//! cargo bench --package batchnorm-candle --bench layer
 //! ```
 
 use std::collections::BTreeSet;

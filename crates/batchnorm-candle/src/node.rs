@@ -2,11 +2,11 @@
 
 use std::sync::Mutex;
 
-use batchnorm::{Activation, Config, Momentum, Op, RunningStatistics, Saved};
+use batchnorm::{Activation, Config, Momentum, Op, RunningStatistics, Saved, ViewMut};
 use candle_core::{CpuStorage, CustomOp3, Device, Layout, ModuleT, Result, Shape, Tensor, Var};
 use candle_core::{WithDType, bail};
 
-use crate::tensor::{Float, lock, output, wrap};
+use crate::tensor::{Float, gradient, lock, output_layout, wrap};
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Mode {
@@ -40,16 +40,21 @@ impl Call<'_> {
             parameters.map(|it| it.to_dtype(<T::Param as WithDType>::DTYPE)).transpose()?;
         let mut layer = self.snapshot::<T>(parameters.as_ref())?;
 
-        let (mut y, mut saved) = (output::<T>(x)?, Saved::new());
-        {
+        let (layout, mut saved) = (output_layout(x)?, Saved::new());
+        let y = {
             let (x, residual) = (lock(x)?, residual.map(lock).transpose()?);
             let residual = residual.as_ref().map(|it| it.view::<T>()).transpose()?;
-            let op = match mode {
-                Mode::Train => layer.train_op(x.view::<T>()?, y.view_mut()).save(&mut saved),
-                Mode::Eval => layer.infer_op(x.view::<T>()?, y.view_mut()),
+            let x = x.view::<T>()?;
+            let forward = |y: ViewMut| {
+                let op = match mode {
+                    Mode::Train => layer.train_op(x, y).save(&mut saved),
+                    Mode::Eval => layer.infer_op(x, y),
+                };
+                batchnorm::run(op.with(residual, Op::residual))
             };
-            wrap(batchnorm::run(op.with(residual, Op::residual)))?;
-        }
+            // SAFETY: it is the output of the op.
+            wrap(unsafe { batchnorm::Tensor::<T>::written_by(&layout, forward) })?
+        };
         if let (Mode::Train, Some(running)) = (mode, &layer.running) {
             store(stock.running_mean(), &running.mean)?;
             store(stock.running_var(), &running.variance)?;
@@ -57,12 +62,19 @@ impl Call<'_> {
 
         let y = Mutex::new(Some(y.into_vec()));
         let node = Node { layer, mode, saved, has_residual: residual.is_some(), y };
-        let absent = x.detach();
-        x.apply_op3(parameters.as_ref().unwrap_or(&absent), residual.unwrap_or(&absent), node)
+        // candle locks each input, and locking one storage twice can deadlock with `Var::set`.
+        let or_absent = |it: Option<Tensor>| it.map_or_else(|| Tensor::new(0u8, x.device()), Ok);
+        x.apply_op3(&or_absent(parameters)?, &or_absent(residual.cloned())?, node)
     }
 
     /// The same from candle's own ops.
     pub(crate) fn delegate(&self) -> Result<Tensor> {
+        // The add would say so too, but only after the running statistics have changed.
+        let form = |it: &Tensor| (it.dtype(), it.shape().clone(), it.device().location());
+        let expected = form(self.x);
+        if let Some(actual) = self.residual.map(form).filter(|it| *it != expected) {
+            bail!("the residual must be like x, which is {expected:?}, got {actual:?}")
+        }
         let z = self.stock.forward_t(self.x, self.mode == Mode::Train)?;
         let z = self.residual.map_or_else(|| Ok(z.clone()), |residual| z.add(residual))?;
         match self.activation {
@@ -137,27 +149,32 @@ impl<T: Float> CustomOp3 for Node<T> {
         y: &Tensor,
         dy: &Tensor,
     ) -> Result<(Option<Tensor>, Option<Tensor>, Option<Tensor>)> {
-        let wanted = |input: &Tensor| input.track_op().then(|| output::<T>(x)).transpose();
-        let (mut dx, mut dresidual) = (wanted(x)?, wanted(residual)?);
         let channels = x.dim(1)?;
         let mut dparameters =
             parameters.track_op().then(|| vec![T::Param::default(); 2 * channels]);
         let (dscale, dshift) = dparameters.as_mut().map(|it| it.split_at_mut(channels)).unzip();
 
-        let [input, added, y, dy] = [lock(x)?, lock(residual)?, lock(y)?, lock(dy)?];
+        let [input, y, dy] = [lock(x)?, lock(y)?, lock(dy)?];
+        let added = self.has_residual.then(|| lock(residual)).transpose()?;
         let (input, dy) = (input.view::<T>()?, dy.view::<T>()?);
         let op = match self.mode {
             Mode::Train => self.layer.backward_op(input, dy, &self.saved),
             Mode::Eval => wrap(self.layer.frozen_backward_op(input, dy))?,
         };
-        wrap(batchnorm::run(
-            op.output(y.view::<T>()?)
-                .with(self.has_residual.then_some(added.view::<T>()?), Op::residual)
-                .with(dx.as_mut().map(|it| it.view_mut()), Op::dx)
-                .with(dresidual.as_mut().map(|it| it.view_mut()), Op::dresidual)
-                .with(dscale, Op::dscale)
-                .with(dshift, Op::dshift),
-        ))?;
+        let op = (op.output(y.view::<T>()?))
+            .with(added.as_ref().map(|it| it.view::<T>()).transpose()?, Op::residual)
+            .with(dscale, Op::dscale)
+            .with(dshift, Op::dshift);
+        let (layout, mut dresidual) = (output_layout(x)?, None);
+        // SAFETY: each view is a gradient that the op writes.
+        let dx = wrap(unsafe {
+            gradient(x, &layout, |dx| {
+                let run = |it: Option<ViewMut>| {
+                    batchnorm::run(op.with(dx, Op::dx).with(it, Op::dresidual))
+                };
+                gradient(residual, &layout, run).map(|it| dresidual = it)
+            })
+        })?;
 
         let tensor =
             |it: batchnorm::Tensor<T>| Tensor::from_vec(it.into_vec(), x.shape(), x.device());

@@ -2,7 +2,7 @@
 
 use std::ops::Deref;
 
-use batchnorm::{Element, Layout, View};
+use batchnorm::{Element, Layout, View, ViewMut};
 use candle_core::{Error, Result, Storage, Tensor, WithDType, bail};
 
 /// An element type of both libraries.
@@ -40,7 +40,24 @@ impl<Guard: Deref<Target = Storage>> Input<Guard> {
     }
 }
 
-/// Room for a result. What a custom op returns is row-major.
-pub(crate) fn output<T: Float>(like: &Tensor) -> Result<batchnorm::Tensor<T>> {
-    wrap(batchnorm::Tensor::zeros_like(&wrap(Layout::contiguous(like.dims(), CHANNEL_AXIS))?))
+/// The layout of a result. What a custom op returns is row-major.
+pub(crate) fn output_layout(like: &Tensor) -> Result<Layout> {
+    wrap(Layout::contiguous(like.dims(), CHANNEL_AXIS))
+}
+
+/// Has `call` write the gradient of `input`, if candle tracks one.
+///
+/// # Safety
+///
+/// That of [`batchnorm::Tensor::written_by`].
+pub(crate) unsafe fn gradient<T: Float>(
+    input: &Tensor,
+    layout: &Layout,
+    call: impl FnOnce(Option<ViewMut>) -> batchnorm::Result<()>,
+) -> batchnorm::Result<Option<batchnorm::Tensor<T>>> {
+    match input.track_op() {
+        // SAFETY: the caller's.
+        true => unsafe { batchnorm::Tensor::written_by(layout, |view| call(Some(view))) }.map(Some),
+        false => call(None).map(|()| None),
+    }
 }

@@ -1,6 +1,8 @@
 //! The layer beside candle's own.
 
 use std::collections::BTreeMap;
+use std::sync::Arc;
+use std::time::Duration;
 
 use batchnorm::{Arg, Layout};
 use batchnorm_candle::{Activation, BatchNorm, BatchNormConfig, batch_norm};
@@ -197,6 +199,33 @@ fn bad_and_empty_inputs_leave_the_running_statistics_alone() -> Result<()> {
     assert_eq!(layer.forward_train(&x.narrow(0, 4, 0)?)?.dims(), [0, CHANNELS, 6, 7]);
     assert_eq!(layer.running_var().to_vec1::<f32>()?, [4.; CHANNELS]);
     Ok(())
+}
+
+#[test]
+fn a_bad_residual_is_refused_before_candles_own_layer_runs() -> Result<()> {
+    let builder = VarBuilder::from_varmap(&VarMap::new(), DType::F32, &Device::Cpu);
+    let config = BatchNormConfig { remove_mean: false, ..PLAIN.config };
+    let (layer, x) = (batch_norm(CHANNELS, config, builder)?, random(PLAIN.dims, 1, DType::F32)?);
+    for residual in [x.narrow(0, 0, 1)?, x.to_dtype(DType::F64)?] {
+        let error = layer.forward_residual_t(&x, &residual, true).unwrap_err();
+        assert!(error.to_string().contains("the residual must be like x"), "{error}");
+    }
+    assert_eq!(layer.running_var().to_vec1::<f32>()?, [1.; CHANNELS]);
+    Ok(())
+}
+
+/// candle's locks let no reader in while a writer waits, not even one that already holds the lock.
+#[test]
+fn another_thread_can_set_the_input() -> Result<()> {
+    let (layer, values) = (untrained()?, random(&[2, CHANNELS], 1, DType::F32)?);
+    let (x, (done, finished)) = (Var::from_tensor(&values)?, std::sync::mpsc::channel());
+    let (input, is_running) = (x.clone(), Arc::new(()));
+    let watch = Arc::downgrade(&is_running);
+    std::thread::spawn(move || while watch.strong_count() > 0 && x.set(&values).is_ok() {});
+    std::thread::spawn(move || {
+        done.send((0..2000).try_for_each(|_| layer.forward_t(&input, false)?.backward().map(drop)))
+    });
+    finished.recv_timeout(Duration::from_secs(300)).expect("it has deadlocked")
 }
 
 /// candle reads its switch once, so this test starts itself again with the switch set.
