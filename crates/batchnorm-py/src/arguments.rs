@@ -3,6 +3,7 @@
 use batchnorm::{Activation, DType, Layout, Momentum, Op, Running, Scalar, View};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
+use pyo3::sync::PyOnceLock;
 
 use crate::error::{Opaque, OrRaise, error};
 use crate::sync::Group;
@@ -233,7 +234,14 @@ impl Update {
     }
 
     /// Writes back what was staged, once the call has succeeded.
-    pub(crate) fn finish(mut self) -> PyResult<()> {
+    pub(crate) fn finish(mut self, options: &Options) -> PyResult<()> {
+        // PyTorch's layer tells autograd of the counter's change, though not of the statistics'.
+        if let Some(counter) = &options.num_batches_tracked {
+            static INCREMENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
+            let increment =
+                INCREMENT.import(counter.py(), "torch.autograd.graph", "increment_version")?;
+            increment.call1((counter,))?;
+        }
         let mut pairs = self.statistics.iter_mut().zip(&self.staged);
         pairs.try_for_each(|(own, staged)| staged.as_ref().map_or(Ok(()), |it| own.copy_from(it)))
     }

@@ -52,8 +52,8 @@ impl Forward {
         self.operands.complete(op)
     }
 
-    fn finish(self) -> PyResult<Output> {
-        self.update.map_or(Ok(()), Update::finish).map(|()| self.y)
+    fn finish(self, options: &Options) -> PyResult<Output> {
+        self.update.map_or(Ok(()), |update| update.finish(options)).map(|()| self.y)
     }
 }
 
@@ -82,7 +82,7 @@ impl Context {
     fn forward(&self, py: Python, inputs: Inputs, options: Options) -> PyResult<Output> {
         let mut forward = Forward::new(&inputs, &options)?;
         self.run(py, forward.op()?, &options)?;
-        forward.finish()
+        forward.finish(&options)
     }
 
     /// Returns the output, and the statistics, attachment and tag that backward takes.
@@ -120,7 +120,7 @@ impl Context {
             self.run(py, forward.op()?.save(saved), &options)?;
             arrays.into_pyobject(py)?
         };
-        Ok((forward.finish()?, Some(statistics), attachment, tag.0))
+        Ok((forward.finish(&options)?, Some(statistics), attachment, tag.0))
     }
 
     /// Returns the gradient of each of the inputs that is `wanted`.

@@ -94,7 +94,7 @@ class TwoBranches(nn.Module):
 
 def a_hook_on_one_rank_does_not_reorder_the_exchanges(rank):
     stock, x = TwoBranches(), torch.randn(6, 4)
-    ours = bn.convert_sync_batchnorm(bn.convert(copy.deepcopy(stock), fuse=True))
+    ours = bn.SyncBatchNorm.convert_sync_batchnorm(bn.convert(copy.deepcopy(stock), fuse=True))
     if rank == 0:
         ours.main.register_forward_hook(lambda *_: None)
     assert_close(ours(x.chunk(RANKS)[rank]), stock(x).chunk(RANKS)[rank])

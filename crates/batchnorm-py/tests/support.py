@@ -47,7 +47,7 @@ def step(model, x, call=None):
     """Runs forward and backward. Returns the output, every gradient and every buffer."""
     x = x.detach().clone().requires_grad_()
     model.zero_grad()
-    y = (call or model)(x)
+    y = (model if call is None else call)(x)
     dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
     y.backward(dy.to(y.dtype))
     gradients = {name: it.grad for name, it in model.named_parameters()}

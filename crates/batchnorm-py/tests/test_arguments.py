@@ -1,9 +1,11 @@
 """Wrong arguments raise, and change nothing."""
 
+import itertools
+
 import batchnorm
 import pytest
 import torch
-from batchnorm.torch import batch_norm
+from batchnorm.torch import BatchNorm1d, batch_norm
 
 
 def arguments():
@@ -31,7 +33,6 @@ REFUSED = {
     "must both be None": lambda _: {"running_var": None},
     "evaluation mode": lambda _: {"running_mean": None, "running_var": None, "training": False},
     "share memory with running_mean": lambda it: {"running_var": it["running_mean"]},
-    "share memory with weight": lambda it: {"running_mean": it["weight"]},
     "share memory with input": lambda it: {"running_mean": it["input"][0, :, 0]},
     "share memory with itself": lambda _: {"running_mean": torch.zeros(1).expand(3)},
     "epsilon must be": lambda _: {"eps": -1.0},
@@ -40,7 +41,6 @@ REFUSED = {
     "activation must be": lambda _: {"activation": "gelu"},
     r"residual must be .*\(4, 3, 5\)": lambda _: {"residual": torch.ones(4, 3, 1)},
     "residual must be torch.float32": lambda _: {"residual": torch.ones(4, 3, 5).half()},
-    "residual must be .* on cpu": lambda _: {"residual": torch.ones(4, 3, 5, device="meta")},
     r"mask must be .*\(4, 5\)": lambda _: {"mask": torch.ones(5, 4, dtype=torch.bool)},
     "mask must be torch.bool": lambda _: {"mask": torch.ones(4, 5)},
     "backend must be one of": lambda _: {"backend": "fastest"},
@@ -59,12 +59,58 @@ def test_refusals_name_their_cause(message):
     assert all(map(torch.equal, running, before))
 
 
-@pytest.mark.parametrize(
-    "name", ["input", "running_mean", "weight", "residual", "mask", "eps", "momentum", "backend"]
-)
-def test_wrong_types(name):
-    with pytest.raises((TypeError, AttributeError)):
-        batch_norm(**arguments() | {name: [1.0, 2.0, 3.0]})
+TENSORS = ["input", "running_mean", "running_var", "weight", "bias", "residual", "mask"]
+
+
+@pytest.mark.parametrize("name", TENSORS)
+@pytest.mark.parametrize("value", [[1.0, 2.0, 3.0], torch.ones(3).numpy()], ids=["list", "array"])
+def test_what_is_not_a_tensor(name, value):
+    with pytest.raises(TypeError, match=f"{name} must be a tensor"):
+        batch_norm(**arguments() | {name: value})
+
+
+@pytest.mark.parametrize("name", ["training", "momentum", "eps", "negative_slope", "backend"])
+def test_an_option_of_the_wrong_type(name):
+    with pytest.raises(TypeError):
+        batch_norm(**arguments() | {name: [1.0]})
+
+
+FAULTS = {
+    "length": lambda tensor: tensor[:2],
+    "type": lambda tensor: tensor.to(torch.int32),
+    "precision": lambda tensor: tensor.double(),
+    "device": lambda tensor: tensor.to("meta"),
+}
+
+
+@pytest.mark.parametrize("name", TENSORS[1:])
+@pytest.mark.parametrize("fault", FAULTS)
+def test_each_tensor_is_checked_against_the_input(name, fault):
+    extras = {"residual": torch.ones(4, 3, 5), "mask": torch.ones(4, 5, dtype=torch.bool)}
+    for training, records in itertools.product((True, False), repeat=2):
+        call = arguments() | extras | {"training": training}
+        call["input"].requires_grad_(records)
+        with pytest.raises(batchnorm.Error, match=f"^{name} "):
+            batch_norm(**call | {name: FAULTS[fault](call[name])})
+
+
+@pytest.mark.parametrize("updated", ["running_mean", "running_var"])
+@pytest.mark.parametrize("other", ["input", "weight", "bias", "residual", "mask"])
+def test_a_running_statistic_must_not_alias(updated, other):
+    extras = {"residual": torch.ones(4, 3, 5), "mask": torch.ones(4, 5, dtype=torch.bool)}
+    call = arguments() | extras
+    call[updated] = call[other].flatten().view(torch.float32)[-3:]
+    before = call[other].clone()
+    with pytest.raises(batchnorm.Error, match=f"{updated} .* share memory with {other}"):
+        batch_norm(**call)
+    assert torch.equal(call[other], before)
+
+
+def test_the_counter_must_not_alias():
+    layer = BatchNorm1d(4)
+    layer.num_batches_tracked = layer.running_var.view(torch.int64)[1]
+    with pytest.raises(batchnorm.Error, match=r"num_batches_tracked .* with running_var"):
+        layer(torch.randn(5, 4))
 
 
 def test_statistics_that_need_gradients_get_the_stock_error():

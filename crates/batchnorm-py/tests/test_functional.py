@@ -157,6 +157,25 @@ def test_any_thread_count_and_concurrent_callers_give_the_same_bits():
     assert all(torch.equal(y, results[0]) for y in results)
 
 
+def test_the_gil_is_released_while_the_kernel_runs():
+    x, running, stop = torch.zeros(1 << 22, 1), (torch.zeros(1), torch.ones(1)), threading.Event()
+    ends = x.numpy()[:: len(x) - 1]
+
+    def write():
+        # Both ends change in one step, so a kernel that held the GIL would always find them equal.
+        while not stop.is_set():
+            ends[:] = (ends[0, 0] + 1) % 1e6
+
+    writer = threading.Thread(target=write)
+    writer.start()
+    try:
+        outputs = (batch_norm(x, *running, eps=0) for _ in range(200))
+        assert any(y[0] != y[-1] for y in outputs)
+    finally:
+        stop.set()
+        writer.join()
+
+
 def test_other_devices_and_subclasses_get_the_stock_operator():
     x = torch.empty(4, 3, 5, device="meta")
     assert batch_norm(x, None, None, training=True, activation="relu", residual=x).is_meta

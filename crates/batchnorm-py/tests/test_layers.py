@@ -8,6 +8,7 @@ import pytest
 import torch
 from support import assert_same_steps, operators, randomized, step
 from torch import nn
+from torch.nn.utils import parametrize, prune
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
 from torch.utils.data import DataLoader
@@ -60,6 +61,27 @@ def test_half_parameters(dtype):
     bound = 8 * torch.finfo(dtype).eps
     x = torch.randn(3, 4, 5, 2, dtype=dtype)
     assert_same_steps(*pair(dtype=dtype), x, rtol=bound, atol=bound)
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.float64])
+def test_type_converts_the_counter_too(dtype):
+    ours, stock = (layer.type(dtype) for layer in pair(momentum=None))
+    assert_same_steps(ours, stock, torch.randn(3, 4, 5, 2, dtype=dtype))
+
+
+@pytest.mark.parametrize(
+    "change",
+    [
+        lambda layer: prune.l1_unstructured(layer, "weight", 1),
+        lambda layer: parametrize.register_parametrization(layer, "weight", nn.Softplus()),
+    ],
+    ids=["pruned", "parametrized"],
+)
+def test_a_computed_weight(change):
+    layers = pair(dtype=torch.float64)
+    for layer in layers:
+        change(layer)
+    assert_same_steps(*layers, torch.randn(3, 4, 5, 2, dtype=torch.float64))
 
 
 def test_autocast():

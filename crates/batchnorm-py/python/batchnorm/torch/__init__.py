@@ -7,8 +7,6 @@ from ._override import disable, enable
 from ._recalibrate import recalibrate
 from ._sync import SyncBatchNorm
 
-convert_sync_batchnorm = SyncBatchNorm.convert_sync_batchnorm
-
 __all__ = [
     "BatchNorm1d",
     "BatchNorm2d",
@@ -16,7 +14,6 @@ __all__ = [
     "SyncBatchNorm",
     "batch_norm",
     "convert",
-    "convert_sync_batchnorm",
     "disable",
     "enable",
     "recalibrate",

@@ -42,8 +42,11 @@ class BatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
-        input, weight, bias, residual, y, statistics, attachment, _ = ctx.saved_tensors
+        input, weight, bias, residual, y, statistics, attachment, mask = ctx.saved_tensors
         inputs, options, wanted = (input, weight, bias, residual), ctx.options, ctx.needs_input_grad
+        if mask is not options.mask:
+            # A saved-tensor hook has kept a copy, so nothing has checked the original for changes.
+            options = options._replace(mask=mask)
         native = context(options.backend)
         if ctx.watch is not None and ctx.watch[0]._version != ctx.watch[1]:
             y = native.forward(inputs, options.without_update())

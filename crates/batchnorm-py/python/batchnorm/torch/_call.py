@@ -7,6 +7,8 @@ from typing import Literal, NamedTuple, TypeAlias
 import torch
 from torch import Tensor
 from torch.autograd import forward_ad
+from torch.overrides import _get_current_function_mode_stack
+from torch.utils._device import DeviceContext
 from torch.utils._python_dispatch import is_in_torch_dispatch_mode
 
 from batchnorm import Error, _native
@@ -64,7 +66,13 @@ def is_transformed() -> bool:
         or forward_ad._current_level >= 0
         or is_in_torch_dispatch_mode()
         or torch._C._is_tracing()
+        or (torch._C._is_torch_function_mode_enabled() and _has_function_mode())
     )
+
+
+def _has_function_mode() -> bool:
+    # The mode behind `torch.set_default_device` changes only the functions that make tensors.
+    return any(type(mode) is not DeviceContext for mode in _get_current_function_mode_stack())
 
 
 def check_like_input(input: Tensor, residual: Tensor | None, mask: Tensor | None) -> None:
@@ -75,9 +83,14 @@ def check_like_input(input: Tensor, residual: Tensor | None, mask: Tensor | None
         _check("mask", mask, (torch.bool, (*input.shape[:1], *input.shape[2:]), input.device))
 
 
+def check_tensor(name: str, value: object) -> None:
+    """Refuses what PyTorch's operators would not take as a tensor."""
+    if not (isinstance(value, Tensor) or hasattr(value, "__torch_function__")):
+        raise TypeError(f"{name} must be a tensor, got {type(value).__name__}")
+
+
 def _check(name: str, tensor: Tensor, expected: tuple[object, ...]) -> None:
-    if not isinstance(tensor, Tensor):
-        raise TypeError(f"{name} must be a tensor, got {type(tensor).__name__}")
+    check_tensor(name, tensor)
     actual = (tensor.dtype, tuple(tensor.shape), tensor.device)
     if actual != expected:
         form = "{} of shape {} on {}"

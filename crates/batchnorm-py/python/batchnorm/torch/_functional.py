@@ -19,11 +19,13 @@ from ._call import (
     Inputs,
     Options,
     check_like_input,
+    check_tensor,
     context,
     is_transformed,
 )
 
 _ACTIVATIONS = get_args(Activation)
+_PER_CHANNEL = ("running_mean", "running_var", "weight", "bias")
 
 
 def batch_norm(
@@ -102,6 +104,10 @@ def run(inputs: Inputs, options: Options) -> Tensor:
         and (mean is None or not mean.requires_grad)
         and (variance is None or not variance.requires_grad)
     ):
+        check_tensor("input", input)
+        for name, value in zip(_PER_CHANNEL, (mean, variance, weight, bias), strict=True):
+            if value is not None:
+                check_tensor(name, value)
         return _stock.forward(inputs, options)
     if not input.is_cpu:
         if backend is not None:

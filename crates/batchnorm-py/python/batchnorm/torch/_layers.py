@@ -51,16 +51,27 @@ class Layer(nn.Module):
         self, input: Tensor, residual: Tensor | None, mask: Tensor | None, ending: Ending
     ) -> Tensor:
         mean = variance = counter = None
-        training = self.training
+        training, buffers, parameters = self.training, self._buffers, self._parameters
         if not training or self.track_running_stats:
-            mean, variance = self.running_mean, self.running_var
-            counter = self.num_batches_tracked if training else None
+            mean, variance = self._get(buffers, "running_mean"), self._get(buffers, "running_var")
+            counter = self._get(buffers, "num_batches_tracked") if training else None
         momentum = 0.0 if self.momentum is None and counter is None else self.momentum
         training = training or (mean is None and variance is None)
         options = Options(
             mean, variance, counter, training, momentum, self.eps, *ending, mask, self.backend
         )
-        return self._run((input, self.weight, self.bias, residual), options)
+        inputs = input, self._get(parameters, "weight"), self._get(parameters, "bias"), residual
+        if counter is None or counter.dtype is torch.int64:
+            return self._run(inputs, options)
+        # `Module.type` converts every buffer, the counter included.
+        count = counter.long()
+        y = self._run(inputs, options._replace(num_batches_tracked=count))
+        counter.copy_(count)
+        return y
+
+    def _get(self, registry: dict[str, Any], name: str) -> Any:
+        """`getattr`, at a fifth of the cost unless pruning or a parametrization has moved it."""
+        return registry[name] if name in registry else getattr(self, name)
 
     def _run(self, inputs: Inputs, options: Options) -> Tensor:
         return run(inputs, options)

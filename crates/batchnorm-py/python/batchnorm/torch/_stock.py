@@ -1,6 +1,6 @@
 """The same calls in PyTorch's own operators: for other devices, tracing and higher derivatives."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import torch
 from torch import Tensor
@@ -9,8 +9,10 @@ from torch.nn import functional
 from ._call import GATED, Inputs, Options
 
 
-def forward(inputs: Inputs, options: Options) -> Tensor:
-    """The output, with the running update."""
+def forward(
+    inputs: Inputs, options: Options, operator: Callable[..., Tensor] | None = None
+) -> Tensor:
+    """The output, with the running update. `operator` stands in for `functional.batch_norm`."""
     input, weight, bias, residual = inputs
     momentum = count_batch(options)
     # PyTorch's channels-last backward misreads a weight that has gaps.
@@ -18,7 +20,7 @@ def forward(inputs: Inputs, options: Options) -> Tensor:
 
     def normalize(x: Tensor) -> Tensor:
         mean, variance = options.running_mean, options.running_var
-        return functional.batch_norm(
+        return (operator or functional.batch_norm)(
             x, mean, variance, weight, bias, options.training, momentum, options.eps
         )
 
@@ -62,7 +64,7 @@ def backward(
         # With aliases, the gradient of one input does not flow on into another that it came from.
         aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
         input, weight, bias, residual = aliases
-        output = forward((input, weight, bias, residual), options)
+        output = forward((input, weight, bias, residual), options, _unchecked)
     asked = {i: alias for i, alias in enumerate(aliases) if wanted[i] and alias is not None}
     found = {}
     if asked:
@@ -71,6 +73,12 @@ def backward(
     if wanted[3] and residual is None:
         found[3] = _unpadded(dy, options)
     return [found.get(index) for index in range(len(inputs))]
+
+
+def _unchecked(x: Tensor, mean: Tensor | None, variance: Tensor | None, *rest: object) -> Tensor:
+    """`functional.batch_norm` without its checks, which refuse some calls that we have run."""
+    weight, bias, *settings = rest
+    return torch.batch_norm(x, weight, bias, mean, variance, *settings, False)
 
 
 def _unpadded(tensor: Tensor, options: Options) -> Tensor:
