@@ -1,4 +1,4 @@
-//! The Python package: its tests, and `cargo xtask bench-torch`.
+//! The Python package: its tests, `cargo xtask bench-torch` and `cargo xtask bench-interfaces`.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::PathBuf;
@@ -73,5 +73,21 @@ impl Bench {
         let _user = sh.push_dir(std::env::current_dir()?);
         let options = &self.options;
         Ok(cmd!(sh, "{python} {script} {options...}").env("PYTHONPATH", folder).quiet().run()?)
+    }
+}
+
+/// Times each feature through Rust, ndarray, candle and Python, and prints a Markdown table.
+#[derive(clap::Args)]
+pub(crate) struct Interfaces;
+
+impl Interfaces {
+    pub(crate) fn run(&self, sh: &Shell) -> Result<()> {
+        // With one selection for both commands, the kernels are compiled once.
+        let both = &["-pbatchnorm-py", "-pbatchnorm-candle", "--bench", "interfaces"];
+        cmd!(sh, "cargo build --release {both...} --lib").run()?;
+        let (python, folder) = (python::with(sh, &["torch"])?, assemble(sh, "release")?);
+        let script = paths::workspace()?.join(PACKAGE).join("benches/interfaces.py");
+        let bench = cmd!(sh, "cargo bench --quiet {both...} -- {python} {script}");
+        Ok(bench.env("PYTHONPATH", folder).run()?)
     }
 }
