@@ -52,6 +52,8 @@ jobs:
       # The oldest that is supported.
       RUSTUP_TOOLCHAIN: "1.94"
     steps:
+      # The doctests reach the manual through a link.
+      - run: git config --global core.symlinks true
       - uses: actions/checkout@v5
       - run: rustup toolchain install ${{ env.RUSTUP_TOOLCHAIN }} --profile minimal
       - run: >-

@@ -2,10 +2,11 @@
 
 fn main() {
     println!("cargo::rerun-if-changed=shim");
-    println!("cargo::rerun-if-changed=../batchnorm-cuda/kernels");
+    // A link to those of `batchnorm-cuda`, so that a package has them too.
+    println!("cargo::rerun-if-changed=kernels");
     println!("cargo::rustc-check-cfg=cfg(emulator)");
     let mut build = cc::Build::new();
-    build.cpp(true).std("c++17").opt_level(2).debug(false).include("../batchnorm-cuda/kernels");
+    build.cpp(true).std("c++17").opt_level(2).debug(false).include("kernels");
     // The checked `longjmp` forbids jumps between stacks, which is what fibers use it for.
     build.flag("-U_FORTIFY_SOURCE").flag("-fno-strict-aliasing").warnings(false);
 

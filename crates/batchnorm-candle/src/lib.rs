@@ -27,5 +27,5 @@ pub use layer::{BatchNorm, batch_norm};
 
 /// The manual's page, so that its examples run as doctests.
 #[cfg(doctest)]
-#[doc = include_str!("../../../docs/candle.md")]
+#[doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
 struct Manual;

@@ -1,4 +1,5 @@
-//! Holds any backend to the accuracy contract and to the behaviour that all backends share.
+//! Holds any backend of [`batchnorm`](https://docs.rs/batchnorm) to the accuracy contract and to the
+//! behaviour that all backends share.
 //!
 //! A [`Subject`] is a backend with what is expected of it. It runs the conformance suite, in
 //! [`Group`]s:
@@ -37,7 +38,7 @@ pub use data::ordinary;
 #[cfg(unix)]
 pub use fenced::{Fence, Fenced};
 pub use groups::Group;
-pub use memory::{Allocation, HostMemory, Memory};
+pub use memory::{Allocation, Memory};
 pub use reference_backend::ReferenceBackend;
 pub use report::{Report, number, skip};
 pub use subject::{Accuracy, Hazard, Subject};

@@ -43,13 +43,13 @@ pub unsafe trait Allocation {
     fn download(&self, offset: usize, bytes: &mut [u8]);
 }
 
-/// Main memory, labelled as a device's: [`Device::Host`], unless that device is emulated.
+/// Main memory.
 #[derive(Clone, Copy, Debug)]
-pub struct HostMemory(pub Device);
+pub(crate) struct HostMemory;
 
 impl Memory for HostMemory {
     fn device(&self) -> Device {
-        self.0
+        Device::Host
     }
 
     fn allocate(&self, bytes: usize) -> Box<dyn Allocation> {

@@ -2,14 +2,15 @@
 
 use std::fmt;
 
-use batchnorm_core::{Backend, Device, Format, Problem};
+use batchnorm_core::{Backend, Format, Problem};
 use itertools::iproduct;
 use rand::{RngExt, SeedableRng};
 
 use crate::case::{Arrangement, Case, Handover, Mode};
 use crate::data::Rng;
+use crate::memory::HostMemory;
 use crate::trial::Trial;
-use crate::{Group, HostMemory, Memory, Report, Tolerance, beyond, groups, number};
+use crate::{Group, Memory, Report, Tolerance, beyond, groups, number};
 
 /// A kind of input on which a backend may [declare](Subject::deviates) that it misses its tolerance.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, PartialOrd, Ord)]
@@ -79,7 +80,7 @@ impl<'a> Subject<'a> {
     pub fn new(backend: &'a dyn Backend) -> Self {
         Self {
             backend,
-            memory: &HostMemory(Device::Host),
+            memory: &HostMemory,
             tolerance: Tolerance::CONTRACT,
             deviations: Vec::new(),
             refusals: Vec::new(),

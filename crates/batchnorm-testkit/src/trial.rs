@@ -3,14 +3,15 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use batchnorm_core::{Access, Arg, Device, Error, GradSums, Moments, Pass, Problem};
+use batchnorm_core::{Access, Arg, Error, GradSums, Moments, Pass, Problem};
 use itertools::Itertools;
 
 use crate::case::{Case, GRADIENTS, Handover, Mode};
 use crate::contract::{Expected, Rounding};
 use crate::inputs::Shard;
 use crate::launch::{Arguments, Launch};
-use crate::{Audit, HostMemory, ReferenceBackend, Report, Subject};
+use crate::memory::HostMemory;
+use crate::{Audit, ReferenceBackend, Report, Subject};
 
 pub(crate) struct Trial<'a> {
     pub(crate) subject: &'a Subject<'a>,
@@ -112,7 +113,7 @@ impl Trial<'_> {
     }
 
     fn stand_in(&self, pass: Pass, arguments: Arguments) -> Arguments {
-        let mut launch = Launch::new(pass, self.case, arguments, &HostMemory(Device::Host));
+        let mut launch = Launch::new(pass, self.case, arguments, &HostMemory);
         launch.run(&ReferenceBackend).expect("the reference takes every host problem")
     }
 

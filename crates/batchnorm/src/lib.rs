@@ -1,4 +1,27 @@
-#![doc = include_str!(concat!("../", env!("CARGO_PKG_README")))]
+//! Batch normalization for training and inference, fused with a residual add and an activation, on
+//! any layout, in f32, f64, f16 and bf16.
+//!
+//! ```
+//! use batchnorm::{BatchNorm, Layout};
+//!
+//! let (x, layout) = ([1f32, 2., 3., 4.], Layout::channels_first(&[4, 1])?);
+//! let mut layer = BatchNorm::new(1)?;
+//! let trained = layer.train(&x, &layout)?;
+//! let gradients = layer.backward(&x, &[1.; 4], &trained)?;
+//! assert_eq!(gradients.dshift, Some(vec![4.]));
+//! # Ok::<(), batchnorm::Error>(())
+//! ```
+//!
+//! | To | Start from |
+//! |---|---|
+//! | Have a layer that owns its parameters | [`BatchNorm`], [`Config`] and [`Preset`] |
+//! | Make one call on your own memory | [`Op`], [`Layout`], [`View`] and [`run`] |
+//! | Choose a backend, or lend threads | [`Context`], [`explain`] and [`Executor`] |
+//! | Spread a batch over machines | [`SyncGroup`] |
+//! | Measure a whole data set | [`Population`] |
+//! | Merge a layer into a convolution | [`BatchNorm::fold_into`] |
+//!
+//! The manual is the `docs` folder of the package. Its `backends.md` lists the Cargo features.
 
 #[cfg(feature = "ndarray")]
 mod arrays;
