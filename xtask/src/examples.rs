@@ -1,4 +1,4 @@
-//! The facade's examples that need another program: MPI's launcher, and PyTorch.
+//! The facade's examples. Two need another program: PyTorch, and MPI's launcher.
 
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
@@ -16,6 +16,7 @@ pub(crate) fn mpi_feature(sh: &Shell) -> Option<&'static str> {
 pub(crate) fn check(sh: &Shell, cargo_arguments: &[&str]) -> Result<()> {
     cmd!(sh, "cargo build {cargo_arguments...} --examples").run()?;
     let examples = std::env::current_exe()?.with_file_name("examples");
+    sh.cmd(examples.join("quickstart")).run()?;
 
     let (python, fold) =
         (python::with(sh, &[pytorch::REQUIREMENTS])?, examples.join("fold_resnet"));

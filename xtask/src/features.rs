@@ -29,12 +29,15 @@ fn lint(sh: &Shell, options: &[&str]) -> Result<()> {
 }
 
 /// Those that can be built on this machine.
-fn facade_features(sh: &Shell) -> Result<Vec<String>> {
-    let metadata = cmd!(sh, "cargo metadata --format-version 1 --no-deps").read()?;
-    let metadata: Value = serde_json::from_str(&metadata)?;
-    let mut packages = metadata["packages"].as_array().into_iter().flatten();
-    let facade = packages.find(|package| package["name"] == "batchnorm");
-    let features = facade.and_then(|facade| facade["features"].as_object());
+pub(crate) fn facade_features(sh: &Shell) -> Result<Vec<String>> {
+    let facade = packages(sh)?.into_iter().find(|package| package["name"] == "batchnorm");
+    let features = facade.as_ref().and_then(|facade| facade["features"].as_object());
     let features = features.context("the workspace has no `batchnorm`")?.keys().cloned();
     Ok(features.filter(|feature| feature != "mpi" || examples::mpi_feature(sh).is_some()).collect())
+}
+
+/// What Cargo says of each member of the workspace.
+pub(crate) fn packages(sh: &Shell) -> Result<Vec<Value>> {
+    let metadata = cmd!(sh, "cargo metadata --format-version 1 --no-deps").read()?;
+    Ok(serde_json::from_value(serde_json::from_str::<Value>(&metadata)?["packages"].take())?)
 }

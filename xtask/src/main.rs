@@ -7,6 +7,7 @@ mod features;
 mod gpu;
 mod machines;
 mod onednn;
+mod outside;
 mod paths;
 mod python;
 mod pytorch;
@@ -27,6 +28,7 @@ enum Command {
     BenchTorch(pytorch::Bench),
     Machines(machines::Machines),
     Onednn(onednn::OneDnn),
+    Outside(outside::Outside),
 }
 
 fn main() -> anyhow::Result<()> {
@@ -41,5 +43,6 @@ fn main() -> anyhow::Result<()> {
         Command::BenchTorch(bench) => bench.run(&sh),
         Command::Machines(machines) => machines.run(&sh),
         Command::Onednn(onednn) => onednn.run(&sh),
+        Command::Outside(outside) => outside.run(&sh),
     }
 }

@@ -8,7 +8,7 @@ use xshell::{Shell, cmd};
 
 use crate::{onednn, paths, python};
 
-const PACKAGE: &str = "crates/batchnorm-py";
+pub(crate) const PACKAGE: &str = "crates/batchnorm-py";
 pub(crate) const REQUIREMENTS: &str = "pytorch-tests";
 const EXTENSION: &str = if cfg!(windows) { "_native.pyd" } else { "_native.abi3.so" };
 
@@ -19,16 +19,9 @@ pub(crate) fn test(sh: &Shell, selection: &[&str]) -> Result<()> {
     pytest(sh, "not full")
 }
 
-/// After [`test`], runs the slow tests. Then installs the package into a new environment as users
-/// do, and runs there the tests that need only PyTorch.
+/// After [`test`], runs the slow tests.
 pub(crate) fn test_fully(sh: &Shell) -> Result<()> {
-    pytest(sh, "full")?;
-    let root = sh.create_temp_dir()?;
-    let python = python::environment(sh, root.path())?;
-    let pins = format!("-cxtask/requirements/{REQUIREMENTS}.txt");
-    cmd!(sh, "{python} -m pip install --quiet {pins} ./{PACKAGE} pytest").run()?;
-    let tests = ["functional", "layers"].map(|name| format!("{PACKAGE}/tests/test_{name}.py"));
-    Ok(cmd!(sh, "{python} -m pytest --quiet {tests...}").env_remove("PYTHONPATH").run()?)
+    pytest(sh, "full")
 }
 
 fn pytest(sh: &Shell, marks: &str) -> Result<()> {

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{examples, features, gpu, machines, onednn, python, pytorch, stress};
+use crate::{examples, features, gpu, machines, onednn, outside, python, pytorch, stress};
 
 /// The features that the lints, the docs and the tests all build with, as `package/feature`.
 /// Compiling is most of a run's time, and every further set of features compiles again.
@@ -48,6 +48,7 @@ impl Test {
             stress::check_fully(sh, all)?;
             machines::check_fully(sh)?;
             pytorch::test_fully(sh)?;
+            outside::Outside::default().run(sh)?;
             onednn::check_fully(sh, all)?;
             features::check_slow(sh)?;
         }
