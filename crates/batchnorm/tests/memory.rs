@@ -66,6 +66,39 @@ fn a_warm_call_allocates_nothing_that_grows_with_the_batch() -> Result<()> {
     Ok(())
 }
 
+/// The most that a first training step holds at once: its outputs, plans, scratch and `Saved`.
+fn peak_bytes(layout: &Layout) -> u64 {
+    let config = Config { activation: Activation::Relu, ..Config::default() };
+    let x = vec![1f32; layout.span()];
+    let step = || {
+        let mut layer = BatchNorm::with_config(layout.channels(), config)?;
+        let trained = layer.train(&x, layout)?;
+        layer.backward(&x, &x, &trained).map(drop)
+    };
+    // A new thread has no scratch from an earlier call.
+    let peak = || measure(|| step().unwrap()).bytes_max;
+    std::thread::scope(|scope| scope.spawn(peak).join().unwrap())
+}
+
+#[test]
+fn ten_times_the_data_takes_at_most_ten_times_the_memory() -> Result<()> {
+    context().install()?;
+    for format in [Format::ChannelsFirst, Format::ChannelsLast, Format::Blocked(16)] {
+        let dims = [32, 64, 28 * 28];
+        let usual = peak_bytes(&Layout::dense(&dims, 1, format)?);
+        for axis in 0..dims.len() {
+            let mut dims = dims;
+            dims[axis] *= 10;
+            let layout = Layout::dense(&dims, 1, format)?;
+            let (peak, outputs) = (peak_bytes(&layout), 2 * size_of::<f32>() * layout.span());
+            assert!(peak <= 10 * usual, "{layout:?}: {peak} bytes, from {usual}");
+            let ratio = peak as f64 / outputs as f64;
+            assert!((1.0..1.1).contains(&ratio), "{layout:?}: {ratio} times y and dx");
+        }
+    }
+    Ok(())
+}
+
 /// The most scratch, and the largest attachment, of a training step's plans.
 fn needs(context: &Context, x: &Layout, other: &Layout) -> Result<(usize, usize)> {
     let (address, saved) = (std::ptr::dangling_mut::<f32>().cast::<u8>(), 4 * x.channels());
