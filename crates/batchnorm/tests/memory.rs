@@ -33,7 +33,8 @@ const FORMATS: [(Format, Format); 4] = [
     (Format::ChannelsFirst, Format::ChannelsLast),
 ];
 
-/// The bytes that a warm training step and inference allocate.
+/// The most bytes that a warm training step and inference hold at once. Their total would count the
+/// times that work is shared out, which the machine's caches decide.
 fn warm_bytes(x_layout: &Layout, layout: &Layout) -> Result<u64> {
     let config = Config { activation: Activation::Relu, ..Config::default() };
     let (context, mut layer) =
@@ -48,7 +49,7 @@ fn warm_bytes(x_layout: &Layout, layout: &Layout) -> Result<u64> {
         context.run(layer.infer_op(x, ViewMut::new(&mut y, layout)?))
     };
     assert!(measure(|| step().unwrap()).bytes_total > 0, "a cold call plans, so it must be seen");
-    Ok(measure(|| step().unwrap()).bytes_total)
+    Ok(measure(|| step().unwrap()).bytes_max)
 }
 
 #[test]
