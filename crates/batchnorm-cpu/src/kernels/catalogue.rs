@@ -37,20 +37,35 @@ pub(crate) struct Choice<'a> {
     pub(crate) mode: &'a Mode,
 }
 
-// A common call has the same strides in every tensor, accumulates nothing, is not frozen, and has
-// some of these traits. They are bits so that a set of them can be a const parameter.
-const PLAIN: u8 = 0;
-const RELU: u8 = 1;
-const GATE_BITS: u8 = 2;
-/// The residual in forward, and its gradient in backward.
-const RESIDUAL: u8 = 4;
-const PADDED: u8 = 8;
-/// Each writing kernel for a half type has a twin with this. Those for wider types wait for memory.
-const UNCENTERED: u8 = 16;
-/// Any call at all.
-const ANY: u8 = u8::MAX;
+/// What sets a common call apart, as bits so that they can be a const parameter. Such a call
+/// accumulates nothing, and a reducing one has the same strides in every tensor.
+type Traits = u16;
 
-fn traits(Choice { step, tile, mode, .. }: Choice) -> u8 {
+const PLAIN: Traits = 0;
+const RELU: Traits = 1 << 0;
+const RELU6: Traits = 1 << 1;
+const LEAKY: Traits = 1 << 2;
+const SILU: Traits = 1 << 3;
+const GATE_BITS: Traits = 1 << 4;
+/// The residual in forward, and its gradient in backward.
+const RESIDUAL: Traits = 1 << 5;
+const PADDED: Traits = 1 << 6;
+const FROZEN: Traits = 1 << 7;
+const UNCENTERED: Traits = 1 << 8;
+/// Any call at all.
+const ANY: Traits = Traits::MAX;
+
+/// Whether the copy with these traits repays compiling for `T`. Those for f64 mostly wait for memory.
+const fn is_compiled<T>(traits: Traits) -> bool {
+    size_of::<T>() < 8 || traits & (RELU6 | LEAKY | SILU | FROZEN | PADDED) == 0
+}
+
+/// Whether it has a twin that is [`UNCENTERED`]: where that is a good part of what limits it.
+const fn has_twin<T>(step: Step, traits: Traits) -> bool {
+    size_of::<T>() == 2 && !step.reduces() && traits & (SILU | FROZEN) == 0
+}
+
+fn traits(Choice { step, tile, mode, .. }: Choice) -> Traits {
     let padded = if mode.validity.is_some() { PADDED } else { PLAIN };
     if step == Step::Moments {
         return padded;
@@ -58,22 +73,29 @@ fn traits(Choice { step, tile, mode, .. }: Choice) -> u8 {
     let steps = |operand: Operand| (operand.row_stride, operand.channel_stride);
     let uncommon = |tensor: Arg| {
         let operand = tile.operands[tensor];
-        !operand.address.is_null() && steps(operand) != steps(tile.operands[Arg::X])
-            || mode.stores[tensor].accumulate
-            || tensor == Arg::DResidual
-                && mode.stores[tensor].wanted
-                && mode.stores[tensor].stream != mode.stores[Arg::Dx].stream
+        mode.stores[tensor].accumulate
+            || step.reduces()
+                && !operand.address.is_null()
+                && steps(operand) != steps(tile.operands[Arg::X])
     };
-    let relu = mode.activation == Activation::Relu;
-    if mode.frozen
-        || !relu && mode.activation != Activation::Identity
-        || Arg::TENSORS.into_iter().any(uncommon)
-    {
+    let [dx, dresidual] = [Arg::Dx, Arg::DResidual].map(|tensor| mode.stores[tensor]);
+    let lopsided = dresidual.wanted && (!dx.wanted || dresidual.stream != dx.stream);
+    if lopsided || Arg::TENSORS.into_iter().any(uncommon) {
         return ANY;
     }
-    let residual = mode.residual || mode.stores[Arg::DResidual].wanted;
-    let flags = [(relu, RELU), (mode.gate_bits.is_some(), GATE_BITS), (residual, RESIDUAL)];
-    flags.into_iter().filter(|&(has, _)| has).fold(padded, |all, (_, flag)| all | flag)
+    let activation = match mode.activation {
+        Activation::Identity => PLAIN,
+        Activation::Relu => RELU,
+        Activation::Relu6 => RELU6,
+        Activation::LeakyRelu { .. } => LEAKY,
+        Activation::Silu => SILU,
+    };
+    let flags = [
+        (mode.gate_bits.is_some(), GATE_BITS),
+        (mode.residual || dresidual.wanted, RESIDUAL),
+        (mode.frozen, FROZEN),
+    ];
+    flags.into_iter().filter(|&(has, _)| has).fold(activation | padded, |all, (_, flag)| all | flag)
 }
 
 /// The tile and mode of a call that has exactly these traits, with what follows from that as
@@ -83,25 +105,32 @@ fn traits(Choice { step, tile, mode, .. }: Choice) -> u8 {
 ///
 /// The call must have the traits.
 #[inline(always)]
-unsafe fn specialised(traits: u8, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
+unsafe fn specialised(traits: Traits, step: Step, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
     if traits == ANY {
         return (*tile, Mode { centers_are_zero: false, ..*mode });
     }
-    let has = |flag: u8| traits & flag != 0;
+    let has = |flag: Traits| traits & flag != 0;
     let operands = PerTensor::from_fn(|arg| {
         let (own, x) = (tile.operands[arg], tile.operands[Arg::X]);
         let ahead = if arg == Arg::Dy { x.ahead } else { own.ahead };
-        Operand { address: own.address, ahead, ..x }
+        if step.reduces() { Operand { address: own.address, ahead, ..x } } else { own }
     });
     let store = |arg| Store {
         wanted: arg != Arg::DResidual || has(RESIDUAL),
         accumulate: false,
         stream: mode.stores[if arg == Arg::DResidual { Arg::Dx } else { arg }].stream,
     };
+    let slope = if let Activation::LeakyRelu { slope } = mode.activation { slope } else { 0.0 };
     let mode = Mode {
-        activation: if has(RELU) { Activation::Relu } else { Activation::Identity },
+        activation: match traits & (RELU | RELU6 | LEAKY | SILU) {
+            RELU => Activation::Relu,
+            RELU6 => Activation::Relu6,
+            LEAKY => Activation::LeakyRelu { slope },
+            SILU => Activation::Silu,
+            _ => Activation::Identity,
+        },
         residual: has(RESIDUAL),
-        frozen: false,
+        frozen: has(FROZEN),
         centers_are_zero: has(UNCENTERED),
         // SAFETY: the caller's.
         gate_bits: has(GATE_BITS).then(|| unsafe { mode.gate_bits.unwrap_unchecked() }),
@@ -116,14 +145,14 @@ unsafe fn specialised(traits: u8, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
 macro_rules! kernels {
     ($($step:ident by $walk:ident: $($traits:expr),*;)*) => {
         $(
-            impl<const PLANAR: bool, const TRAITS: u8, F: Float, T: Element<Param = F>> Body<F>
+            impl<const PLANAR: bool, const TRAITS: Traits, F: Float, T: Element<Param = F>> Body<F>
                 for Instance<steps::$step, PLANAR, TRAITS, T>
             {
                 #[inline(always)]
                 unsafe fn run<S: Math<F>>(simd: S, tile: &Tile, mode: &Mode) {
                     // SAFETY: the caller's.
                     unsafe {
-                        let (tile, mode) = specialised(TRAITS, tile, mode);
+                        let (tile, mode) = specialised(TRAITS, Step::$step, tile, mode);
                         if PLANAR {
                             planar::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
                         } else {
@@ -151,12 +180,14 @@ macro_rules! kernels {
             if const { I::SPECIALISED } {
                 match (choice.step, traits(choice)) {
                     $($((Step::$step, found) if found == $traits => {
-                        if const { size_of::<T>() == 2 && !Step::$step.reduces() } {
+                        if const { has_twin::<T>(Step::$step, $traits) } {
                             if choice.mode.centers_are_zero {
                                 return entry!($step, $traits | UNCENTERED);
                             }
                         }
-                        return entry!($step, $traits);
+                        if const { is_compiled::<T>($traits) } {
+                            return entry!($step, $traits);
+                        }
                     })*)*
                     _ => {}
                 }
@@ -168,13 +199,15 @@ macro_rules! kernels {
     };
 }
 
-struct Instance<Step, const PLANAR: bool, const TRAITS: u8, T>(PhantomData<(Step, T)>);
+struct Instance<Step, const PLANAR: bool, const TRAITS: Traits, T>(PhantomData<(Step, T)>);
 
 kernels! {
     Moments by reduce: PLAIN, PADDED;
     Apply by map: PLAIN, PADDED, RELU, RELU | RESIDUAL, RELU | GATE_BITS, RELU | GATE_BITS | RESIDUAL,
-        RELU | GATE_BITS | PADDED;
-    GradSums by reduce: PLAIN, PADDED, RELU | GATE_BITS, RELU | GATE_BITS | PADDED;
-    GradApply by map: PLAIN, PADDED, RELU | GATE_BITS, RELU | GATE_BITS | RESIDUAL,
-        RELU | GATE_BITS | PADDED;
+        RELU | GATE_BITS | PADDED, RELU6, RELU6 | GATE_BITS, LEAKY, LEAKY | GATE_BITS, SILU;
+    GradSums by reduce: PLAIN, PADDED, RELU, RELU | GATE_BITS, RELU | GATE_BITS | PADDED,
+        RELU6 | GATE_BITS, LEAKY | GATE_BITS, SILU;
+    GradApply by map: PLAIN, PADDED, RELU, RELU | GATE_BITS, RELU | GATE_BITS | RESIDUAL,
+        RELU | GATE_BITS | PADDED, RELU6 | GATE_BITS, LEAKY | GATE_BITS, SILU, FROZEN, FROZEN | RELU,
+        FROZEN | RELU | RESIDUAL;
 }

@@ -90,7 +90,7 @@ impl Map for Apply {
             Activation::LeakyRelu { slope } => {
                 z.exceeds(z.constant(0.0)).select(z, z * z.constant(slope))
             }
-            Activation::Silu => z * sigmoid(z),
+            Activation::Silu => z / inverse_sigmoid(z),
         };
         at.write(Arg::Y, y);
     }
@@ -163,7 +163,7 @@ fn gradient<S: Math<F>, F: Float, T: Element<Param = F>>(
         Activation::LeakyRelu { slope } => dy * dy.constant(slope),
         Activation::Silu => {
             let (z, one) = (before_activation(at, channel), dy.constant(1.0));
-            let s = sigmoid(z);
+            let s = one / inverse_sigmoid(z);
             return dy * (s * z.mul_add(one - s, one));
         }
     };
@@ -200,7 +200,6 @@ fn rounded_kinks<S: Math<F>, F: Float, T: Element>(z: Vector<S, F>) -> [f64; 2] 
 }
 
 #[inline(always)]
-fn sigmoid<S: Math<F>, F: Float>(z: Vector<S, F>) -> Vector<S, F> {
-    let one = z.constant(1.0);
-    one / (one + (z.constant(0.0) - z).exp())
+fn inverse_sigmoid<S: Math<F>, F: Float>(z: Vector<S, F>) -> Vector<S, F> {
+    z.constant(1.0) + (z.constant(0.0) - z).exp()
 }

@@ -118,9 +118,10 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
         let rest = exponent.mul_add(self.constant(-LN_2_HEAD), power);
         let rest = exponent.mul_add(self.constant(-LN_2_TAIL), rest);
 
-        let mut series = self.constant(INVERSE_FACTORIALS[degree]);
-        for &coefficient in INVERSE_FACTORIALS[..degree].iter().rev() {
-            series = series.mul_add(rest, self.constant(coefficient));
+        // Two terms a step halve the chain of dependent instructions, which is what limits a kernel.
+        let (square, mut series) = (rest * rest, self.constant(INVERSE_FACTORIALS[degree]));
+        for &[even, odd] in INVERSE_FACTORIALS[..degree].as_chunks().0.iter().rev() {
+            series = series.mul_add(square, rest.mul_add(self.constant(odd), self.constant(even)));
         }
         series * Self { registers: each!(self.simd, into_exponent(rounded)), ..self }
     }
