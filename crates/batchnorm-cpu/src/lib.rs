@@ -3,8 +3,8 @@
 //!
 //! From the top down: a `job` hands out groups of channels, and `passes` composes each pass from
 //! per-channel algebra (`channels`) and sweeps of the four steps. A `sweep` walks the regions of a
-//! `tiling` as the `schedule` shares them out. Each `visit` to one calls the `kernels`, which are
-//! written once over `simd`.
+//! `tiling` as the `schedule` shares them out among `worker`s. Each `visit` to one calls the
+//! `kernels`, which are written once over `simd`.
 
 mod backend;
 mod caches;
@@ -29,6 +29,7 @@ mod tiling;
 mod tuning;
 mod validity;
 mod visit;
+mod worker;
 
 pub use backend::Native;
 pub use executor::{Executor, Rayon, Serial};

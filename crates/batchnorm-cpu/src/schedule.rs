@@ -92,8 +92,7 @@ impl Schedule {
         // A worker that lags behind would find its inputs overwritten.
         let keeps_inputs =
             !problem.in_place() || problem.pass() == Pass::Inference && !problem.updates();
-        let is_brief =
-            load.workers <= MAX_MEMBERS && traffic / load.workers <= MEMBER_CACHES * caches.private;
+        let is_brief = load.workers <= MAX_MEMBERS && traffic <= MEMBER_CACHES * caches.private;
         let sharing = match sharing {
             Sharing::EachStep if group >= channels && keeps_inputs && is_brief => {
                 Sharing::WholePass

@@ -110,11 +110,11 @@ pub(crate) const SHARED_CHANNEL_BYTES: usize = 400;
 pub(crate) const BATCHES_PER_WORKER: usize = 2;
 pub(crate) const BATCH_IMBALANCE: f64 = 1.03;
 
-/// The most workers, and the most private caches' worth of traffic for each, at which each works out
+/// The most workers, and the most private caches' worth of traffic, at which each worker works out
 /// all channels for itself. That saves a fork and passing the coefficients around, but whatever must
 /// be swept again is swept by each.
 pub(crate) const MAX_MEMBERS: usize = 8;
-pub(crate) const MEMBER_CACHES: usize = 24;
+pub(crate) const MEMBER_CACHES: usize = 48;
 
 /// The imbalance up to which workers take whole groups. Sharing each group instead balances better,
 /// but forks twice and reuses caches less.

@@ -10,9 +10,10 @@ use crate::kernels::{Choice, Family, GateBits, Mode, Operand, Step, Store, Tile}
 use crate::scratch::Workspace;
 use crate::simd::STREAM_ALIGN;
 use crate::staging::{Packed, Repack};
-use crate::sweep::{Strip, Sweep};
+use crate::sweep::Sweep;
 use crate::tiling::Region;
 use crate::tuning::*;
+use crate::worker::Strip;
 
 pub(crate) struct Visit<'a> {
     pub(crate) sweep: &'a Sweep<'a>,
@@ -170,7 +171,6 @@ impl Visit<'_> {
             job.gate_bits_incomplete.store(true, Relaxed);
         }
         let x = job.call.address::<u8>(Arg::X).addr();
-
         Mode {
             activation: problem.activation(),
             residual: problem.has(Arg::Residual),
@@ -180,7 +180,6 @@ impl Visit<'_> {
             centers_are_zero: self.sweep.centers_are_zero,
             gate_bits: gate_bits.map(|bits| GateBits { address: bits.as_ptr(), x }),
             validity: job.validity,
-
             stores: PerTensor::default(),
         }
     }
