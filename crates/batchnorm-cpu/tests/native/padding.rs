@@ -58,8 +58,12 @@ fn check<T: Element>(native: &Native, mut padded: Inputs<T>, mask: &[bool], padd
         let allowed = contract * (terms + expected.abs()) + 2.0 * (rounded - expected).abs();
         assert!((actual - expected).abs() <= allowed, "{actual} is not {expected}: {case}");
     };
-    for ((actual, expected), offsets) in
-        actual.tensors.iter().zip(&expected.tensors).zip([&of_others, &of_x, &of_others])
+    for ((actual, expected), offsets) in actual
+        .tensors
+        .iter()
+        .zip(&expected.tensors)
+        .zip([&of_others, &of_x, &of_others])
+        .take(if padded.residual.is_some() { 3 } else { 2 })
     {
         let mut expected = expected.iter();
         for (flat, &offset) in offsets.iter().enumerate() {
@@ -128,6 +132,31 @@ fn padding_never_counts() {
     }
 }
 
+/// These calls have kernels of their own, and for half types others again if a mean is far.
+#[test]
+fn padding_never_counts_without_a_residual() {
+    fn check_each<T: Element>(native: &Native) {
+        let (dims, mask) = ([3, 40, 70], Vec::from_iter((0..210).map(|at| at % 7 < 5)));
+        for layout in [Layout::channels_first(&dims), Layout::channels_last(&dims)] {
+            let layout = layout.unwrap();
+            for (activation, mean) in [Activation::Identity, Activation::Relu]
+                .into_iter()
+                .flat_map(|it| [(it, 0.0), (it, 100.0)])
+            {
+                let mut inputs =
+                    Inputs { residual: None, ..Inputs::<T>::new(layout, layout, activation) };
+                inputs.x.iter_mut().for_each(|x| *x = T::from_f64(x.to_f64() + mean));
+                check(native, inputs, &mask, Padding::Mask(&mask));
+            }
+        }
+    }
+    for native in each_isa() {
+        check_each::<f32>(&native);
+        check_each::<f16>(&native);
+        check_each::<bf16>(&native);
+    }
+}
+
 #[test]
 fn a_mask_follows_the_shape_and_not_the_memory() {
     let time_major = Layout::strided(&[6, 7, 50], &[7, 1, 42], 1).unwrap();
@@ -141,7 +170,7 @@ fn a_batch_of_padding_alone_is_an_empty_batch() {
     let layout = Layout::channels_first(&[2, 3, 40]).unwrap();
     let inputs = Inputs::<f32>::new(layout, layout, Activation::Identity);
     let outputs = inputs.train(&Native::new(), Padding::Lengths(&[0, 0])).unwrap();
-    assert!(outputs.tensors.iter().flatten().all(|&value| value == 0.0));
+    assert!(outputs.tensors[..2].iter().flatten().all(|&value| value == 0.0));
     assert_eq!(
         (outputs.channels, outputs.batches),
         ([0., 0., 1., 1.].map(|value| vec![value; 3]), 0)

@@ -27,7 +27,7 @@ pub(crate) enum Padding<'a> {
 }
 
 pub(crate) struct Outputs<T: Element> {
-    /// `y`, `dx` and `dresidual`.
+    /// `y`, `dx` and, if there is a residual, its gradient.
     pub(crate) tensors: [Vec<T>; 3],
     /// `dscale`, `dshift`, the running mean and the running variance.
     pub(crate) channels: [Vec<T::Param>; 4],
@@ -83,7 +83,7 @@ impl<T: Element> Inputs<T> {
         let backward = Op::backward(x, View::new(&self.dy, other)?, &saved)
             .output(View::new(&*y, other)?)
             .dx(ViewMut::new(dx, layout)?)
-            .dresidual(ViewMut::new(dresidual, other)?)
+            .with(self.residual.is_some().then_some(ViewMut::new(dresidual, other)?), Op::dresidual)
             .dscale(dscale)
             .dshift(dshift);
         run(native, self.complete(backward, padding)?)?;

@@ -28,6 +28,12 @@ pub(super) fn epilogues() -> Vec<Case> {
         let case = case.dtype(dtype).mode(mode);
         for activation in ACTIVATIONS {
             let case = case.clone().activation(activation);
+            // A backend may have other kernels for half types whose means are all near zero.
+            if dtype.size() == 2 && case.len() > 500 {
+                let mut far = case.clone().data(X, Normal.times(1.0).plus(40.0));
+                far = Case { only_channel: Some(1), ..far }.hazard(Hazard::Offset);
+                cases.extend([far.clone().residual(), far]);
+            }
             cases.extend([case.clone().residual(), case]);
         }
         if dtype == DType::F32 {
