@@ -2,8 +2,9 @@
 
 use std::ffi::{CStr, c_char, c_void};
 use std::mem::MaybeUninit;
+use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
 use std::path::PathBuf;
-use std::sync::OnceLock;
+use std::sync::{Mutex, OnceLock, PoisonError};
 
 use batchnorm::Executor;
 use libloading::Library;
@@ -129,11 +130,21 @@ impl Executor for TorchThreads {
             // SAFETY: this is the pointer below, and `run` has not returned.
             (begin as usize..end as usize).for_each(unsafe { *work.cast::<Work>() });
         }
-        let context = (&raw const work).cast_mut().cast();
+        // A panic that reached `task` would abort the interpreter.
+        let panic = Mutex::new(None);
+        let caught: Work = &|worker| {
+            if let Err(cause) = catch_unwind(AssertUnwindSafe(|| work(worker))) {
+                *panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(cause);
+            }
+        };
+        let context = (&raw const caught).cast_mut().cast();
         // SAFETY: it calls `task` only before it returns.
         if unsafe { (libtorch().torch_parallel_for)(0, workers as i64, 1, task, context) }.0 != 0 {
             // No threads could be had. One worker takes over the shares of all the others.
             work(0);
+        }
+        if let Ok(Some(cause)) = panic.into_inner() {
+            resume_unwind(cause);
         }
     }
 }
