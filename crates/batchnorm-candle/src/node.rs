@@ -42,8 +42,9 @@ impl Call<'_> {
 
         let (layout, mut saved) = (output_layout(x)?, Saved::new());
         let y = {
-            let (x, residual) = (lock(x)?, residual.map(lock).transpose()?);
-            let residual = residual.as_ref().map(|it| it.view::<T>()).transpose()?;
+            let [x, added] = lock([x, residual.unwrap_or(x)]);
+            let (x, added) = (x?, added?);
+            let residual = residual.map(|_| added.view::<T>()).transpose()?;
             let x = x.view::<T>()?;
             let forward = |y: ViewMut| {
                 let op = match mode {
@@ -62,9 +63,8 @@ impl Call<'_> {
 
         let y = Mutex::new(Some(y.into_vec()));
         let node = Node { layer, mode, saved, has_residual: residual.is_some(), y };
-        // candle locks each input, and locking one storage twice can deadlock with `Var::set`.
-        let or_absent = |it: Option<Tensor>| it.map_or_else(|| Tensor::new(0u8, x.device()), Ok);
-        x.apply_op3(&or_absent(parameters)?, &or_absent(residual.cloned())?, node)
+        let absent = x.detach();
+        x.apply_op3(parameters.as_ref().unwrap_or(&absent), residual.unwrap_or(&absent), node)
     }
 
     /// The same from candle's own ops.
@@ -154,15 +154,15 @@ impl<T: Float> CustomOp3 for Node<T> {
             parameters.track_op().then(|| vec![T::Param::default(); 2 * channels]);
         let (dscale, dshift) = dparameters.as_mut().map(|it| it.split_at_mut(channels)).unzip();
 
-        let [input, y, dy] = [lock(x)?, lock(y)?, lock(dy)?];
-        let added = self.has_residual.then(|| lock(residual)).transpose()?;
+        let [input, added, y, dy] = lock([x, residual, y, dy]);
+        let [input, added, y, dy] = [input?, added?, y?, dy?];
         let (input, dy) = (input.view::<T>()?, dy.view::<T>()?);
         let op = match self.mode {
             Mode::Train => self.layer.backward_op(input, dy, &self.saved),
             Mode::Eval => wrap(self.layer.frozen_backward_op(input, dy))?,
         };
         let op = (op.output(y.view::<T>()?))
-            .with(added.as_ref().map(|it| it.view::<T>()).transpose()?, Op::residual)
+            .with(self.has_residual.then_some(added.view::<T>()?), Op::residual)
             .with(dscale, Op::dscale)
             .with(dshift, Op::dshift);
         let (layout, mut dresidual) = (output_layout(x)?, None);

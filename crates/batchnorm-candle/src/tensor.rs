@@ -1,6 +1,8 @@
 //! candle's tensors as the library's views, and its results as candle's tensors.
 
+use std::collections::BTreeMap;
 use std::ops::Deref;
+use std::rc::Rc;
 
 use batchnorm::{Element, Layout, View, ViewMut};
 use candle_core::{Error, Result, Storage, Tensor, WithDType, bail};
@@ -18,20 +20,28 @@ pub(crate) fn wrap<T>(result: batchnorm::Result<T>) -> Result<T> {
 
 /// A tensor, locked for reading.
 pub(crate) struct Input<Guard> {
-    storage: Guard,
+    storage: Rc<Guard>,
     offset: usize,
     layout: Layout,
 }
 
-pub(crate) fn lock(tensor: &Tensor) -> Result<Input<impl Deref<Target = Storage>>> {
-    let (storage, place) = tensor.storage_and_layout();
-    let layout = wrap(Layout::strided(place.dims(), place.stride(), CHANNEL_AXIS))?;
-    Ok(Input { storage, offset: place.start_offset(), layout })
+/// Locks each storage once. Unlike candle's own ops, a second lock from here would queue behind a
+/// waiting `Var::set`, which waits for the first.
+pub(crate) fn lock<const N: usize>(
+    tensors: [&Tensor; N],
+) -> [Result<Input<impl Deref<Target = Storage>>>; N] {
+    let mut guards = BTreeMap::new();
+    let tensors = tensors.map(|it| (it, std::ptr::from_ref(&*it.storage_and_layout().0)));
+    tensors.map(|(tensor, address)| {
+        let guard = guards.entry(address).or_insert_with(|| Rc::new(tensor.storage_and_layout().0));
+        let layout = wrap(Layout::strided(tensor.dims(), tensor.stride(), CHANNEL_AXIS))?;
+        Ok(Input { storage: Rc::clone(guard), offset: tensor.layout().start_offset(), layout })
+    })
 }
 
 impl<Guard: Deref<Target = Storage>> Input<Guard> {
     pub(crate) fn view<T: Float>(&self) -> Result<View<'_>> {
-        let Storage::Cpu(storage) = &*self.storage else {
+        let Storage::Cpu(storage) = &**self.storage else {
             bail!("batch-norm tensors must all be on the device of x, which is the CPU")
         };
         // An empty slice of a tensor can start past its end.

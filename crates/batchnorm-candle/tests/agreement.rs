@@ -223,7 +223,8 @@ fn another_thread_can_set_the_input() -> Result<()> {
     let watch = Arc::downgrade(&is_running);
     std::thread::spawn(move || while watch.strong_count() > 0 && x.set(&values).is_ok() {});
     std::thread::spawn(move || {
-        done.send((0..2000).try_for_each(|_| layer.forward_t(&input, false)?.backward().map(drop)))
+        let step = |_| layer.forward_residual_t(&input, &input, false)?.backward().map(drop);
+        done.send((0..2000).try_for_each(step))
     });
     finished.recv_timeout(Duration::from_secs(300)).expect("it has deadlocked")
 }
