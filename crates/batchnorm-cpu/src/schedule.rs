@@ -65,8 +65,9 @@ impl Schedule {
         let inputs =
             problem.tensors().filter(|&(arg, _)| problem.access(arg) == Some(Access::Read));
         let channels = tiling.channels.max(1);
-        // Where all workers share each channel, its coefficients and sums travel between cores too.
+        // Where all workers share each channel, its sums travel between cores too.
         let worth_sharing = !tiling.is_channels_last()
+            || traffic >= caches.private
             || traffic / 2
                 >= channels.saturating_mul(SHARED_CHANNEL_BYTES).saturating_add(MIN_WORKER_BYTES);
         let load = Load {
@@ -142,15 +143,15 @@ impl Load<'_> {
         self.channel_bytes.saturating_mul(channels)
     }
 
-    /// `usual` tasks per worker, or just one for a share so small that it stays in a private cache
-    /// from call to call: there, taking over part of another's costs more than waiting for it.
+    /// What each worker reads.
+    fn share_bytes(&self) -> usize {
+        self.bytes_of(self.channels) / self.workers
+    }
+
+    /// `usual` tasks of a step per worker, or just one for a small share: there, taking over part of
+    /// another's costs more than waiting for it.
     fn tasks_each(&self, usual: usize) -> usize {
-        if self.bytes_of(self.channels) / self.workers <= self.caches.private / SMALL_SHARE_DIVISOR
-        {
-            1
-        } else {
-            usual
-        }
+        if self.share_bytes() <= self.caches.private * SMALL_SHARE_CACHES { 1 } else { usual }
     }
 
     /// The size of a group that fits a private cache, if such groups load the workers evenly.
@@ -170,9 +171,9 @@ impl Load<'_> {
         }
         let even =
             |&group: &usize| tiling.imbalance(channels, group, 1, workers) <= GROUP_IMBALANCE;
-        let preferred = match self.tasks_each(TASKS_PER_WORKER) {
-            1 => grains.div_ceil(workers),
-            _ => cached.min(spread).max(1),
+        let preferred = match self.share_bytes() <= self.caches.private / ONE_GROUP_DIVISOR {
+            true => grains.div_ceil(workers),
+            false => cached.min(spread).max(1),
         };
         [grain * preferred, grain].into_iter().find(even)
     }

@@ -99,8 +99,12 @@ pub(crate) const GROUP_DIVISOR: usize = 8;
 /// backwards; each costs a hand-out and restarts the prefetches.
 pub(crate) const TASK_BYTES: usize = 516 << 10;
 
-/// A worker's share is one task if it reads at most this fraction of a private cache.
-pub(crate) const SMALL_SHARE_DIVISOR: usize = 2;
+/// A worker's share of a step is one task if it reads at most this many private caches. Several would
+/// cover for a late worker, but each is handed out, starts cold and has sums to exchange.
+pub(crate) const SMALL_SHARE_CACHES: usize = 2;
+
+/// A worker's channels are one group if they read at most this fraction of a private cache.
+pub(crate) const ONE_GROUP_DIVISOR: usize = 2;
 
 /// The streamed bytes that cost as much as passing one channel's numbers between cores.
 pub(crate) const SHARED_CHANNEL_BYTES: usize = 400;
