@@ -59,7 +59,9 @@ pub fn run(mut rows: Vec<Row>, budget: Budget, rounds: usize) -> Result<()> {
     Ok(out.flush()?)
 }
 
-struct Alone;
+/// A group of one rank.
+#[derive(Debug)]
+pub struct Alone;
 
 impl Collective for Alone {
     fn ranks(&self) -> usize {

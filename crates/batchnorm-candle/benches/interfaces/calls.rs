@@ -1,8 +1,9 @@
 //! A case as each Rust interface runs it.
 
 use anyhow::Result;
-use batchnorm::{Arg, ArrayInput, ArrayOutput, BatchNorm, Collective, Config, Element};
-use batchnorm::{ExchangeError, Op, Population, Saved, SyncGroup, Tensor, View, ViewMut};
+use batchnorm::{Arg, ArrayInput, ArrayOutput, BatchNorm, Config, Element};
+use batchnorm::{Op, Population, Saved, SyncGroup, Tensor, View, ViewMut};
+use batchnorm_bench::statistics::Alone;
 use batchnorm_testkit::ordinary;
 use candle_core::{DType, Device, ModuleT, Var, WithDType};
 use candle_nn::{VarBuilder, VarMap};
@@ -33,19 +34,6 @@ pub(crate) fn all<T: Element<Param = f32> + WithDType>(case: Case) -> Result<[Op
 fn new_layer(case: Case) -> Result<BatchNorm> {
     let config = Config { activation: case.activation(), ..Config::default() };
     Ok(BatchNorm::with_config(case.channels(), config)?)
-}
-
-struct Alone;
-
-impl Collective for Alone {
-    fn ranks(&self) -> usize {
-        1
-    }
-
-    fn all_gather(&self, own: &[f64], all: &mut [f64]) -> Result<(), ExchangeError> {
-        all.copy_from_slice(own);
-        Ok(())
-    }
 }
 
 /// All that a caller of [`Op`] keeps beside the tensors.
