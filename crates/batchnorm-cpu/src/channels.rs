@@ -8,7 +8,7 @@ use std::slice::from_raw_parts_mut;
 
 use batchnorm_core::{DType, Moments, Param, inverse_deviation};
 
-use crate::kernels::{Coefficients, Step};
+use crate::kernels::{Coefficients, Step, folds_gain};
 use crate::scratch::GroupSpace;
 use crate::simd::two_to;
 
@@ -17,8 +17,11 @@ const LARGE: f64 = two_to(60);
 /// Below this size, what f32 loses to underflow is no longer negligible.
 const SMALL: f64 = two_to(-100);
 
-/// Up to this scale, the mean of an f32 sweep is good enough for `y`.
-const LARGE_SCALE: f64 = 16.0;
+/// An f32 sweep finds the mean to 1e-6 of the root mean square around its pivot, at worst, and the
+/// scale multiplies that error into `y`. So this limits the scale times that root, in deviations.
+const MOST_AMPLIFICATION: f64 = 9.0;
+/// Above this scale, hardly any pivot would be near enough.
+const LARGE_SCALE: f64 = 8.0;
 
 /// A center within this many deviations of zero, and this size once scaled, need not be subtracted:
 /// the two roundings that it then multiplies stay under a fifth of the contract.
@@ -65,9 +68,24 @@ fn too_small(value: f64) -> bool {
     (value.abs() < SMALL) & (value != 0.0)
 }
 
-/// Drops a NaN's payload, which the kernels' rounding to bf16 cannot take.
+/// Fills `values` from a parameter that the call may lack.
 #[inline(always)]
-fn canonical(value: f64) -> f64 {
+fn load<P: Param>(values: &mut [f64], given: Option<&[P]>, default: f64) {
+    match given {
+        Some(given) => widen(given, values),
+        None => values.fill(default),
+    }
+}
+
+#[inline(always)]
+pub(crate) fn widen<P: Param>(from: &[P], to: &mut [f64]) {
+    to.iter_mut().zip(from).for_each(|(to, from)| *to = from.to_f64());
+}
+
+/// Drops a NaN's payload. The kernels' rounding to bf16 cannot take one, and which of two survives
+/// an addition depends on how the compiler ordered them.
+#[inline(always)]
+pub(crate) fn canonical(value: f64) -> f64 {
     if value.is_nan() { f64::NAN } else { value }
 }
 
@@ -109,7 +127,10 @@ impl Channels<'_> {
     #[inline(always)]
     pub(crate) fn moments(&self, channel: usize, count: f64) -> Moments {
         let center = self.coefficients.center[channel];
-        Moments::around(center, self.remainder[channel], self.variance[channel], count)
+        let Moments { count, mean, remainder, variance } =
+            Moments::around(center, self.remainder[channel], self.variance[channel], count);
+        let [mean, remainder, variance] = [mean, remainder, variance].map(canonical);
+        Moments { count, mean, remainder, variance }
     }
 
     #[inline(always)]
@@ -120,13 +141,12 @@ impl Channels<'_> {
         self.variance[channel] = moments.variance;
     }
 
-    /// Starts a measurement. An f32 sweep finds the mean to a few roundings of the deviation, and
-    /// the scale multiplies that error into `y`.
+    /// Starts a measurement, during which the gain holds the scale.
     #[inline(always)]
     pub(crate) fn widen_large_scales<P: Param>(&mut self, scale: Option<&[P]>) {
-        self.wide.fill(0);
-        for (wide, scale) in self.wide.iter_mut().zip(scale.unwrap_or_default()) {
-            *wide = u8::from(is_narrow::<P>() & (scale.to_f64().abs() > LARGE_SCALE));
+        load(self.coefficients.gain, scale, 1.0);
+        for (wide, scale) in self.wide.iter_mut().zip(&*self.coefficients.gain) {
+            *wide = u8::from(is_narrow::<P>() & (scale.abs() > LARGE_SCALE));
         }
     }
 
@@ -143,13 +163,17 @@ impl Channels<'_> {
             self.set_moments::<P>(channel, &Moments::around(pivot, offset, variance, count.values));
 
             // Rounding errors are a fraction of `square`, so it must not dwarf the variance.
-            let far_pivot = square > 4.0 * variance;
+            let (scale, in_f32) =
+                (self.coefficients.gain[channel], is_narrow::<P>() & (self.wide[channel] == 0));
+            let amplified =
+                square * scale * scale > MOST_AMPLIFICATION * MOST_AMPLIFICATION * variance;
+            let far_pivot = (square > 4.0 * variance) | in_f32 & amplified;
             // Around a pivot of ordinary size, no square can underflow: a zero is a constant.
             let constant = (square == 0.0)
                 & (offset == 0.0)
                 & ((pivot.abs() > two_to(-30)) | (pivot == 0.0) & (epsilon > SMALL));
             let out_of_range = !square.is_finite() | (square < SMALL) & !constant;
-            let widen = is_narrow::<P>() & out_of_range & (self.wide[channel] == 0);
+            let widen = in_f32 & out_of_range;
             if widen & !offset.is_finite() {
                 self.coefficients.center[channel] = pivot;
             }
@@ -170,14 +194,8 @@ impl Channels<'_> {
     pub(crate) fn settle_affine<P: Param>(&mut self, scale: Option<&[P]>, shift: Option<&[P]>) {
         let len = self.len();
         let Coefficients { center, gain, offset, .. } = &mut self.coefficients;
-        for (values, given, default) in [(&mut *gain, scale, 1.0), (&mut *offset, shift, 0.0)] {
-            match given {
-                Some(given) => {
-                    values.iter_mut().zip(given).for_each(|(to, from)| *to = from.to_f64())
-                }
-                None => values.fill(default),
-            }
-        }
+        load(gain, scale, 1.0);
+        load(offset, shift, 0.0);
         for channel in 0..len {
             let slope = gain[channel] * self.inverse[channel];
             let values =
@@ -196,9 +214,9 @@ impl Channels<'_> {
         for channel in 0..self.len() {
             let (plain, product) = (self.sums[0][channel], self.sums[1][channel]);
             let inverse = self.inverse[channel];
-            self.sums[0][channel] = plain * unweight;
+            self.sums[0][channel] = canonical(plain * unweight);
             self.sums[1][channel] =
-                (product - self.remainder[channel] * plain) * inverse * unweight;
+                canonical((product - self.remainder[channel] * plain) * inverse * unweight);
 
             // An exact zero is the everyday result of a dead or constant channel. Underflow can
             // cause one too, but with these bounds only of a `dscale` below m × 2^-140.
@@ -212,15 +230,20 @@ impl Channels<'_> {
         }
     }
 
-    /// Folds `dshift` and `dscale`, as sums over `count(channel)` values, into the tilt and the bias.
+    /// Folds `dshift` and `dscale`, as sums over `count(channel)` values, into the tilt and the bias,
+    /// and the gain too if the data's type [takes that](folds_gain).
     #[inline(always)]
-    pub(crate) fn settle_grad_apply<P: Param>(&mut self, count: impl Fn(usize) -> f64) {
+    pub(crate) fn settle_grad_apply<P: Param>(
+        &mut self,
+        data: DType,
+        count: impl Fn(usize) -> f64,
+    ) {
         let len = self.len();
         let Coefficients { gain, tilt, bias, .. } = &mut self.coefficients;
         for channel in 0..len {
             let share = 1.0 / count(channel);
             let (mean, moment) = (self.sums[0][channel] * share, self.sums[1][channel] * share);
-            let factor = if is_narrow::<P>() { gain[channel] } else { 1.0 };
+            let factor = if folds_gain(data) { gain[channel] } else { 1.0 };
             let slope = -moment * factor * self.inverse[channel];
             let constant = -mean * factor - self.remainder[channel] * slope;
             let out_of_range = [gain[channel], moment * factor, slope, constant]
@@ -232,7 +255,7 @@ impl Channels<'_> {
     }
 
     /// Moves each small center into the offset and the bias of a writing step, and says whether that
-    /// left none. What it costs in accuracy is far below the rounding of a half type.
+    /// left none. An output near zero then has the roundings of the center's share, within the contract.
     #[inline(always)]
     pub(crate) fn absorb_small_centers(&mut self, step: Step) -> bool {
         let len = self.len();

@@ -299,10 +299,8 @@ mod tests {
 
     #[test]
     fn large_problems_keep_64_threads_evenly_busy() {
-        let suite = include_str!("../../../benches/suite.tsv")
-            .lines()
-            .filter(|line| !line.starts_with('#'))
-            .skip(1);
+        let suite =
+            include_str!("../suite.tsv").lines().filter(|line| !line.starts_with('#')).skip(1);
         let shapes = suite.map(|line| line.split('\t').nth(1).unwrap());
         let extremes = ["1,1,3000000", "1,3,1500,1500", "3000000,1", "1,2048,33,33", "700,4096"];
         let server = Caches { private: 2 << 20, shared: 256 << 20, sharers: 128 };

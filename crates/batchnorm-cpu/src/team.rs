@@ -69,7 +69,7 @@ struct Share {
 }
 
 impl Team<'_> {
-    /// Calls `work` at most once per worker, and for the first in any case.
+    /// Calls `work` at most once per worker. Worker 0 runs even if the executor leaves it out.
     pub(crate) fn fork(self, work: &(dyn Fn(Member) + Sync)) {
         let shares: Vec<Share> = (0..self.workers).map(|_| Share::default()).collect();
         let shares = &shares[..];
@@ -102,14 +102,21 @@ impl Member<'_> {
         if let Round::Last = round {
             return work(0, &mut taken);
         }
-        let mut own = Tally { count: 0, total: &self.shares[self.worker].tasks_done };
-        work(0, &mut taken.inspect(|_| own.count += 1));
+        let mut own = Tally { count: usize::MAX, total: &self.shares[self.worker].tasks_done };
+        debug_assert_eq!(own.total.load(Relaxed), 0, "a fork has one such round");
+        let mut count = 0;
+        work(0, &mut taken.inspect(|_| count += 1));
+        own.count = count;
         drop(own);
-        let done = || self.shares.iter().map(|share| share.tasks_done.load(Acquire)).sum::<usize>();
+        let done = || {
+            let counts = self.shares.iter().map(|share| share.tasks_done.load(Acquire));
+            counts.fold(0, usize::saturating_add)
+        };
         let since = Instant::now();
         while done() < tasks {
             wait_a_little(since);
         }
+        assert_eq!(done(), tasks, "another worker panicked");
     }
 
     /// First its own share of `0..tasks`, then what is left of the others'.
@@ -127,7 +134,8 @@ impl Member<'_> {
     }
 }
 
-/// Publishes a count of tasks when it is dropped, so that a panic leaves nobody waiting.
+/// Publishes a count of tasks when it is dropped. A panic leaves an impossible one, so that nobody
+/// waits for the tasks or trusts their results.
 struct Tally<'a> {
     count: usize,
     total: &'a AtomicUsize,

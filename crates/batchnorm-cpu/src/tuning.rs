@@ -21,6 +21,10 @@ pub(crate) const ROW_BLOCK: usize = 8;
 /// Rows that an interleaved kernel sums before it merges them in f64; the trade is [`PLANAR_RUN`]'s.
 pub(crate) const INTERLEAVED_RUN: usize = 16 * ROW_BLOCK;
 
+/// The values in a channel that repay absorbing its center. With fewer, a value that equals the mean
+/// is also common, and then gives exactly the shift.
+pub(crate) const MIN_ABSORBING_VALUES: f64 = 32.0;
+
 // Tiling.
 
 /// The most columns of an interleaved tile. Wider tiles avoid partial vectors for more shapes, and
@@ -152,6 +156,6 @@ pub(crate) const MIN_STREAM_BYTES: usize = 1024;
 /// which delays noticing that the wait is over.
 pub(crate) const SPIN: Duration = Duration::from_micros(10);
 
-/// How long a rayon helper waits for more work. It bridges a call's two forks and back-to-back
+/// How long a rayon helper waits for more work. It bridges a large call's forks and back-to-back
 /// calls, and holds up other users of the pool for as long.
 pub(crate) const LINGER: Duration = Duration::from_micros(60);

@@ -176,7 +176,7 @@ impl Visit<'_> {
             residual: problem.has(Arg::Residual),
             frozen: step == Step::GradApply
                 && (problem.pass() == Pass::FrozenBackward || !problem.has(Arg::Dx)),
-            widened: self.is_widened(),
+            data: problem.dtype(),
             centers_are_zero: self.sweep.centers_are_zero,
             gate_bits: gate_bits.map(|bits| GateBits { address: bits.as_ptr(), x }),
             validity: job.validity,

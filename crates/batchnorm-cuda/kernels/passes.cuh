@@ -6,9 +6,9 @@ constexpr int SAMPLES = 8;
 // Sums of squares more than this many times the variance have lost too much to cancellation.
 constexpr double MOST_CANCELLATION = 4;
 
-// A float sweep finds the mean to a few roundings of the deviation, and the scale multiplies that
-// error into y. Above this scale it would break the contract.
-constexpr double LARGE_SCALE = 16;
+// A float sweep finds the mean to 3e-6 of the deviation at worst, and the scale multiplies that
+// error into y. Above this scale it could break the contract.
+constexpr double LARGE_SCALE = 3;
 
 struct Group {
     const Params& p;

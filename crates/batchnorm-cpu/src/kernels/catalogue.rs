@@ -47,11 +47,11 @@ const RELU6: Traits = 1 << 1;
 const LEAKY: Traits = 1 << 2;
 const SILU: Traits = 1 << 3;
 const GATE_BITS: Traits = 1 << 4;
-/// The residual in forward, and its gradient in backward.
 const RESIDUAL: Traits = 1 << 5;
 const PADDED: Traits = 1 << 6;
 const FROZEN: Traits = 1 << 7;
-const UNCENTERED: Traits = 1 << 8;
+const DRESIDUAL: Traits = 1 << 8;
+const UNCENTERED: Traits = 1 << 9;
 /// Any call at all.
 const ANY: Traits = Traits::MAX;
 
@@ -92,7 +92,8 @@ fn traits(Choice { step, tile, mode, .. }: Choice) -> Traits {
     };
     let flags = [
         (mode.gate_bits.is_some(), GATE_BITS),
-        (mode.residual || dresidual.wanted, RESIDUAL),
+        (mode.residual, RESIDUAL),
+        (dresidual.wanted, DRESIDUAL),
         (mode.frozen, FROZEN),
     ];
     flags.into_iter().filter(|&(has, _)| has).fold(activation | padded, |all, (_, flag)| all | flag)
@@ -116,7 +117,7 @@ unsafe fn specialised(traits: Traits, step: Step, tile: &Tile, mode: &Mode) -> (
         if step.reduces() { Operand { address: own.address, ahead, ..x } } else { own }
     });
     let store = |arg| Store {
-        wanted: arg != Arg::DResidual || has(RESIDUAL),
+        wanted: arg != Arg::DResidual || has(DRESIDUAL),
         accumulate: false,
         stream: mode.stores[if arg == Arg::DResidual { Arg::Dx } else { arg }].stream,
     };
@@ -207,7 +208,7 @@ kernels! {
         RELU | GATE_BITS | PADDED, RELU6, RELU6 | GATE_BITS, LEAKY, LEAKY | GATE_BITS, SILU;
     GradSums by reduce: PLAIN, PADDED, RELU, RELU | GATE_BITS, RELU | GATE_BITS | PADDED,
         RELU6 | GATE_BITS, LEAKY | GATE_BITS, SILU;
-    GradApply by map: PLAIN, PADDED, RELU, RELU | GATE_BITS, RELU | GATE_BITS | RESIDUAL,
+    GradApply by map: PLAIN, PADDED, RELU, RELU | GATE_BITS, RELU | GATE_BITS | DRESIDUAL,
         RELU | GATE_BITS | PADDED, RELU6 | GATE_BITS, LEAKY | GATE_BITS, SILU, FROZEN, FROZEN | RELU,
-        FROZEN | RELU | RESIDUAL;
+        FROZEN | RELU | DRESIDUAL;
 }

@@ -7,10 +7,10 @@ mod planar;
 mod site;
 mod steps;
 
-use batchnorm_core::{Activation, PerTensor};
+use batchnorm_core::{Activation, DType, PerTensor};
 
 pub(crate) use catalogue::{Body, Choice, Target, select};
-pub(crate) use steps::Coefficients;
+pub(crate) use steps::{Coefficients, folds_gain};
 
 /// How a tile's values map to channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
@@ -87,8 +87,8 @@ pub(crate) struct Mode {
     pub(crate) residual: bool,
     /// Whether the statistics are constants, so that `dx` does not depend on `x`.
     pub(crate) frozen: bool,
-    /// Whether the tile holds narrower data as f64.
-    pub(crate) widened: bool,
+    /// The call's type, which a tile of f64 may have been widened from.
+    pub(crate) data: DType,
     /// Whether the centers need not be subtracted. No bit depends on it.
     pub(crate) centers_are_zero: bool,
     pub(crate) gate_bits: Option<GateBits>,

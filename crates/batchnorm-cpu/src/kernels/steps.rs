@@ -9,11 +9,10 @@ use crate::simd::{Float, Mask, Math, Vector, two_to};
 ///
 /// ```text
 /// z  = d × gain + offset + residual
-/// dx = g × gain + d × tilt + bias
+/// dx = gain × (g + d × tilt + bias)
 /// ```
 ///
-/// Subtracting first keeps a mean far from zero from swamping the deviation. For f64 data, the gain
-/// multiplies all three terms of `dx`: folding it into the tilt could overflow.
+/// Subtracting first keeps a mean far from zero from swamping the deviation.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Coefficients<V> {
     pub(crate) center: V,
@@ -21,6 +20,12 @@ pub(crate) struct Coefficients<V> {
     pub(crate) offset: V,
     pub(crate) tilt: V,
     pub(crate) bias: V,
+}
+
+/// Whether the tilt and the bias for this data hold the gain already. That saves an instruction, which
+/// only half types feel, and makes `g` and its mean cancel less exactly, which only they hide.
+pub(crate) const fn folds_gain(data: DType) -> bool {
+    matches!(data, DType::F16 | DType::BF16)
 }
 
 /// A step that sums: it gives the `u` and `d` of `Σ u` and `Σ u × d`.
@@ -117,9 +122,9 @@ impl Map for GradApply {
             g * channel.gain
         } else {
             let through_statistics = deviation(at, channel).mul_add(channel.tilt, channel.bias);
-            match T::DTYPE == DType::F64 && !at.mode.widened {
-                true => (g + through_statistics) * channel.gain,
-                false => g.mul_add(channel.gain, through_statistics),
+            match folds_gain(if T::DTYPE == DType::F64 { at.mode.data } else { T::DTYPE }) {
+                true => g.mul_add(channel.gain, through_statistics),
+                false => (g + through_statistics) * channel.gain,
             }
         };
         at.write(Arg::Dx, dx);

@@ -6,7 +6,7 @@ use std::slice::{from_raw_parts, from_raw_parts_mut};
 use batchnorm_core::{Access, Arg, DType, GradSums, Moments, Param, SavedArray};
 
 use super::Group;
-use crate::channels::Channels;
+use crate::channels::{Channels, canonical, widen};
 use crate::scratch::GroupSpace;
 use crate::simd::two_to;
 
@@ -89,7 +89,7 @@ impl<P: Param> Group<'_, P> {
                         saved
                             .iter_mut()
                             .zip(values)
-                            .for_each(|(to, &from)| *to = P::from_f64(from));
+                            .for_each(|(to, &from)| *to = P::from_f64(canonical(from)));
                     },
                 );
             }
@@ -120,6 +120,7 @@ impl<P: Param> Group<'_, P> {
             for channel in (0..self.real).filter(|&channel| !lost(&inverse[channel])) {
                 channels.coefficients.center[channel] = mean[channel].to_f64();
                 channels.remainder[channel] = remainder[channel].to_f64();
+                channels.variance[channel] = variance[channel].to_f64();
                 channels.inverse[channel] = inverse[channel].to_f64();
             }
         });
@@ -136,9 +137,9 @@ impl<P: Param> Group<'_, P> {
                     |gradients: &mut [P]| {
                         let pairs = gradients.iter_mut().zip(&**sums);
                         match self.problem.access(arg) {
-                            Some(Access::Accumulate) => {
-                                pairs.for_each(|(to, sum)| *to = P::from_f64(to.to_f64() + sum))
-                            }
+                            Some(Access::Accumulate) => pairs.for_each(|(to, sum)| {
+                                *to = P::from_f64(canonical(to.to_f64() + sum))
+                            }),
                             _ => pairs.for_each(|(to, &sum)| *to = P::from_f64(sum)),
                         }
                     },
@@ -182,9 +183,4 @@ impl<P: Param> Group<'_, P> {
             }
         });
     }
-}
-
-#[inline(always)]
-fn widen<P: Param>(from: &[P], to: &mut [f64]) {
-    to.iter_mut().zip(from).for_each(|(to, from)| *to = from.to_f64());
 }

@@ -29,6 +29,7 @@ use crate::kernels::Step;
 use crate::scratch::GroupSpace;
 use crate::sweep::Sweep;
 use crate::team::Crew;
+use crate::tuning::MIN_ABSORBING_VALUES;
 
 /// How often a channel may be swept again: once to move to f64, and twice to find its mean there.
 const MAX_REPEATS: usize = 3;
@@ -150,8 +151,9 @@ impl<'a, P: Param> Group<'a, P> {
                     channels.sums.iter_mut().for_each(|sums| sums.fill(0.0));
                 }
                 match given {
-                    Some(given) => channels.settle_grad_apply::<P>(|channel| given[channel].count),
-                    None => channels.settle_grad_apply::<P>(|_| count.values),
+                    Some(given) => channels
+                        .settle_grad_apply::<P>(problem.dtype(), |channel| given[channel].count),
+                    None => channels.settle_grad_apply::<P>(problem.dtype(), |_| count.values),
                 }
             });
             self.sweep(Step::GradApply, self.seat.crew, 0..self.channels.len());
@@ -191,10 +193,15 @@ impl<'a, P: Param> Group<'a, P> {
         }
     }
 
+    /// A writing step comes last in a pass: it may leave the centers in its other coefficients.
     fn sweep(&self, step: Step, crew: Crew, range: Range<usize>) {
         let Seat { job, worker, space, .. } = self.seat;
+        // Inference gives a value the same bits in a batch of any size.
+        let repays =
+            self.problem.pass() == Pass::Inference || self.count.values >= MIN_ABSORBING_VALUES;
         let centers_are_zero = !step.reduces()
             && job.recipe.dtype.size() == 2
+            && repays
             && per_channel!(self, 0..self.real, |channels| channels.absorb_small_centers(step));
         // SAFETY: the flags are the group's, and no view of it lives during a sweep.
         let wide = unsafe { from_raw_parts(space.flags[0], self.channels.len()) };

@@ -60,14 +60,23 @@ fn inputs<T: Element>(dims: &[usize], formats: [Format; 2]) -> Inputs<T> {
 }
 
 fn same_bits<T: Element>(native: &Native, dims: &[usize], formats: [Format; 2]) {
-    let inputs = inputs::<T>(dims, formats);
+    assert_same_bits(native, &inputs::<T>(dims, formats));
+}
+
+fn assert_same_bits<T: Element>(native: &Native, inputs: &Inputs<T>) {
     let alone = inputs.train(&native.clone().with_executor(Serial), Padding::None).unwrap();
     let counts = [2, 3, 8, 64].map(|threads| native.clone().with_executor(Threads(threads)));
     let wayward =
         [&[][..], &[7, 7, 99, 3]].map(|workers| native.clone().with_executor(Wayward(workers)));
     for native in counts.iter().chain(&wayward).chain([native]) {
         let outputs = inputs.train(native, Padding::None).unwrap();
-        assert!(outputs.bits() == alone.bits(), "{} {dims:?} {formats:?} on {native:?}", T::DTYPE);
+        assert!(
+            outputs.bits() == alone.bits(),
+            "{} {:?} {:?} on {native:?}",
+            T::DTYPE,
+            inputs.layout,
+            inputs.other
+        );
     }
 }
 
@@ -85,6 +94,31 @@ fn every_thread_count_gives_the_same_bits() {
         same_bits::<bf16>(&native, &[33, 500, 7, 7], [First; 2]);
         same_bits::<bf16>(&native, &[1100, 300], [Last; 2]);
     }
+}
+
+#[test]
+fn a_nan_has_the_same_bits_on_every_thread_count() {
+    let mut inputs = inputs::<bf16>(&[33, 301, 49], [Format::ChannelsFirst; 2]);
+    let odd = [0x7fff, 0xffff, 0x7f81, 0xffc3, 0x7f80, 0xff80].map(bf16::from_bits);
+    for (values, step) in [(&mut inputs.x, 1613), (&mut inputs.dy, 811)] {
+        values.iter_mut().step_by(step).zip(odd.iter().cycle()).for_each(|(to, odd)| *to = *odd);
+    }
+    each_isa().for_each(|native| assert_same_bits(&native, &inputs));
+}
+
+/// The first channel's saved statistics underflow, so backward measures its group again. The others
+/// in that group, however many, must not notice.
+#[test]
+fn a_channel_that_is_measured_again_leaves_its_group_alone() {
+    let layout = Layout::channels_first(&[1, 16, 8192]).unwrap();
+    let mut inputs = Inputs::<bf16>::new(layout, layout, Activation::Identity);
+    (inputs.epsilon, inputs.scale) = (0.0, vec![1e-20; 16]);
+    for (index, (x, dy)) in inputs.x.iter_mut().zip(&mut inputs.dy).enumerate() {
+        let [first, second] = [0.618_034, 0.414_214].map(|step| (step * index as f64).fract());
+        *x = bf16::from_f64(if index < 8192 { 1e-37 * first } else { 1e-23 * (3.0 + first) });
+        *dy = bf16::from_f64(1e-10 * (second - 0.5) + 1e13 * x.to_f64());
+    }
+    each_isa().for_each(|native| assert_same_bits(&native, &inputs));
 }
 
 #[test]

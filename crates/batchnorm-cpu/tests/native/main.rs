@@ -1,5 +1,6 @@
 //! The native backend through its public interface.
 
+mod adversaries;
 mod conformance;
 mod executors;
 mod padding;

@@ -37,6 +37,7 @@ fn check<T: Element>(native: &Native, mut padded: Inputs<T>, mask: &[bool], padd
         layout: rows,
         other: rows,
         activation: padded.activation,
+        epsilon: padded.epsilon,
         x: compact(&mut padded.x, &of_x),
         residual: padded.residual.as_mut().map(|residual| compact(residual, &of_others)),
         dy: compact(&mut padded.dy, &of_others),

@@ -12,6 +12,7 @@ pub(crate) struct Inputs<T: Element> {
     /// That of the other tensors.
     pub(crate) other: Layout,
     pub(crate) activation: Activation,
+    pub(crate) epsilon: f64,
     pub(crate) x: Vec<T>,
     pub(crate) residual: Option<Vec<T>>,
     pub(crate) dy: Vec<T>,
@@ -46,6 +47,7 @@ impl<T: Element> Inputs<T> {
             layout,
             other,
             activation,
+            epsilon: 1e-5,
             x: ordinary(Arg::X, &layout, 1),
             residual: (activation != Activation::Identity)
                 .then(|| ordinary(Arg::Residual, &other, 1)),
@@ -57,7 +59,11 @@ impl<T: Element> Inputs<T> {
 
     fn complete<'a>(&'a self, op: Op<'a>, padding: Padding<'a>) -> Result<Op<'a>> {
         let residual = self.residual.as_ref().map(|it| View::new(it, &self.other)).transpose()?;
-        let op = op.scale(&self.scale).shift(&self.shift).activation(self.activation);
+        let op = op
+            .scale(&self.scale)
+            .shift(&self.shift)
+            .activation(self.activation)
+            .epsilon(self.epsilon);
         let op = op.with(residual, Op::residual);
         Ok(match padding {
             Padding::None => op,

@@ -147,7 +147,7 @@ fn out_of_range(dtype: DType, rng: &mut Rng) -> Vec<Case> {
         let case = input(&format!("x {x:e}, dy {dy:e}, scale {scale:e}"), Hazard::Range, &data);
         cases.push(case.epsilon(if x < 1.0 { 0.0 } else { 1e-5 }));
     }
-    let large_scales: &[f64] = if dtype == DType::F64 { &[300.0] } else { &[14.0, 1e3, 1e7] };
+    let large_scales: &[f64] = if dtype == DType::F64 { &[300.0] } else { &[7.0, 14.0, 1e3, 1e7] };
     cases.extend(large_scales.iter().map(|&scale| {
         input(
             &format!("scale {scale:e} with x̂ near 0"),
