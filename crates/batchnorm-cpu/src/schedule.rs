@@ -18,8 +18,7 @@ pub(crate) struct Schedule {
     /// A reducing step's parts are the tiling's chunks.
     reducing: Grid,
     writing: Grid,
-    /// Whether the inputs come from memory.
-    pub(crate) uncached: bool,
+
     /// Whether outputs go past the caches, which they would only flush.
     pub(crate) stream: bool,
     /// Whether writing a group prefetches the next, so that memory reads and writes at once.
@@ -122,7 +121,6 @@ impl Schedule {
             sharing,
             reducing: load.reducing(group, team),
             writing: load.writing(group, team, order),
-            uncached,
             stream: uncached && !problem.in_place(),
             prefetch_next_group,
         }

@@ -131,14 +131,13 @@ pub(crate) const GROUP_IMBALANCE: f64 = 1.15;
 /// How far ahead a sequential read prefetches: the bytes in flight that hide memory latency.
 pub(crate) const PREFETCH_BYTES: usize = 4096;
 
-/// The same for tensors in the shared cache, or beside wide tables: more would only push those out of
-/// the first-level cache.
-pub(crate) const NEAR_PREFETCH_BYTES: usize = 1536;
+/// The same beside wide tables, which more would push out of the first-level cache.
+pub(crate) const CROWDED_PREFETCH_BYTES: usize = 1536;
 
-/// An interleaved reducing step whose rows hold more bytes than this, over the tensors that it reads,
+/// An interleaved reducing step whose rows hold more values than this, over the tensors that it reads,
 /// prefetches only [`ROW_PREFETCH_BYTES`] ahead in each row. A whole block ahead hides more latency,
 /// as long as two blocks fit the first-level cache.
-pub(crate) const LONG_ROW_BYTES: usize = 1024;
+pub(crate) const LONG_ROW_VALUES: usize = 1024;
 pub(crate) const ROW_PREFETCH_BYTES: usize = 512;
 
 /// Runs up to this long prefetch the next run instead of their own continuation. That covers each

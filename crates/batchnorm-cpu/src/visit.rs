@@ -31,7 +31,7 @@ impl Visit<'_> {
     /// The region's outputs and the workspace must be this thread's. A region that is repacked must
     /// fit the staging buffers.
     pub(crate) unsafe fn run(&self) {
-        let Recipe { tiling, schedule, isa, .. } = self.recipe();
+        let Recipe { tiling, isa, .. } = self.recipe();
         let (mut tile, mut mode) = (self.tile_without_operands(), self.mode_without_stores());
         let row_offsets = tiling.geometry.row_offsets(self.region.row);
         for tensor in Arg::TENSORS {
@@ -60,8 +60,9 @@ impl Visit<'_> {
             operand.ahead = match tensor {
                 // Only each run's partial vector is read, so the next one is a row away.
                 Arg::Y if access == Access::Read && mode.gate_bits.is_some() => operand.row_stride,
-                Arg::X | Arg::Dy if schedule.prefetch_next_group && !self.sweep.step.reduces() => {
-                    tiling.geometry.channel_axis(tensor).offset(schedule.group)
+                // Beside tables there is no room to prefetch this group too.
+                Arg::X | Arg::Dy if tiling.family == Family::Interleaved => {
+                    self.next_group().unwrap_or_else(|| self.prefetch_distance(&operand, &tile))
                 }
                 _ => self.prefetch_distance(&operand, &tile),
             };
@@ -180,8 +181,16 @@ impl Visit<'_> {
             centers_are_zero: self.sweep.centers_are_zero,
             gate_bits: gate_bits.map(|bits| GateBits { address: bits.as_ptr(), x }),
             validity: job.validity,
+            next_group: self.next_group().filter(|_| job.recipe.tiling.family == Family::Planar),
             stores: PerTensor::default(),
         }
+    }
+
+    /// How far from each input value lies the next group's, if this step should prefetch that.
+    fn next_group(&self) -> Option<usize> {
+        let Recipe { tiling, schedule, .. } = self.recipe();
+        (schedule.prefetch_next_group && !self.sweep.step.reduces())
+            .then(|| tiling.geometry.channel_axis(Arg::X).offset(schedule.group))
     }
 
     /// How far ahead of an access lies what the kernel will reach a memory latency later.
@@ -189,17 +198,16 @@ impl Visit<'_> {
         let size = self.recipe().dtype.size();
         // Wide tables leave the first-level cache little room for lines that wait to be used.
         let crowded = self.recipe().tiling.family == Family::Interleaved
-            && tile.len > MAX_COLUMNS / 2
-            && self.sweep.step == Step::GradApply;
-        let far = self.recipe().schedule.uncached && !crowded;
-        let near = if far { PREFETCH_BYTES } else { NEAR_PREFETCH_BYTES } / size;
+            && !self.sweep.step.reduces()
+            && tile.len > MAX_COLUMNS / 2;
+        let near = if crowded { CROWDED_PREFETCH_BYTES } else { PREFETCH_BYTES } / size;
         let rows_ahead = |run: usize, block| {
             near.div_ceil(run).next_multiple_of(block).wrapping_mul(operand.row_stride)
         };
         let run = match (self.recipe().tiling.family, self.sweep.step.reduces()) {
             (Family::Interleaved, true) => {
                 let tensors = if self.sweep.step == Step::Moments { 1 } else { 2 };
-                return match tensors * tile.len * size > LONG_ROW_BYTES {
+                return match tensors * tile.len > LONG_ROW_VALUES {
                     true => ROW_PREFETCH_BYTES / size,
                     false => rows_ahead(tile.len, ROW_BLOCK),
                 };

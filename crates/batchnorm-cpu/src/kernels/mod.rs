@@ -94,6 +94,9 @@ pub(crate) struct Mode {
     pub(crate) gate_bits: Option<GateBits>,
     pub(crate) validity: Option<ValidityBits>,
 
+    /// How far from each value of `x` and `dy` lies the one to prefetch for the next group, beside
+    /// a streamed output.
+    pub(crate) next_group: Option<usize>,
     pub(crate) stores: PerTensor<Store>,
 }
 

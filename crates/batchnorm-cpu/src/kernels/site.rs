@@ -90,10 +90,25 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
     }
 
     #[inline(always)]
-    fn prefetch_ahead(&self, tensor: Arg) {
-        let vector = self.run.ahead[tensor].wrapping_add(self.column).cast::<u8>();
+    fn prefetch(vector: *const T, level: Level) {
         for line in 0..(Self::LANES * size_of::<T>()).div_ceil(CACHE_LINE) {
-            prefetch(vector.wrapping_add(line * CACHE_LINE), Level::First);
+            prefetch(vector.cast::<u8>().wrapping_add(line * CACHE_LINE), level);
+        }
+    }
+
+    #[inline(always)]
+    fn prefetch_ahead(&self, tensor: Arg) {
+        Self::prefetch(self.run.ahead[tensor].wrapping_add(self.column), Level::First);
+    }
+
+    /// Prefetches the next group's `inputs`, if the mode asks for that. Only beside a streamed
+    /// `output`, so that the loop for cached tensors is compiled without this test.
+    #[inline(always)]
+    pub(super) fn prefetch_next_group<const N: usize>(&self, inputs: [Arg; N], output: Arg) {
+        if let (true, Some(distance)) = (self.mode.stores[output].stream, self.mode.next_group) {
+            for tensor in inputs {
+                Self::prefetch(self.address(tensor).wrapping_add(distance), Level::Second);
+            }
         }
     }
 
