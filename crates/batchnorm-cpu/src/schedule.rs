@@ -3,7 +3,7 @@
 use batchnorm_core::{Access, Pass, Problem};
 
 use crate::caches::Caches;
-use crate::kernels::Step;
+use crate::kernels::{Family, Step};
 use crate::team::Order;
 use crate::tiling::Tiling;
 use crate::tuning::*;
@@ -21,6 +21,8 @@ pub(crate) struct Schedule {
 
     /// Whether outputs go past the caches, which they would only flush.
     pub(crate) stream: bool,
+    /// Whether each worker's share of all tensors is about its private cache, or less.
+    pub(crate) fits_privately: bool,
     /// Whether writing a group prefetches the next, so that memory reads and writes at once.
     pub(crate) prefetch_next_group: bool,
 }
@@ -55,6 +57,7 @@ struct Load<'a> {
     /// The bytes of a channel that a reducing step reads, and a writing step then reads again.
     channel_bytes: usize,
     sweeps_twice: bool,
+    only_writes: bool,
 }
 
 impl Schedule {
@@ -79,6 +82,7 @@ impl Schedule {
             },
             channels,
             channel_bytes: (tensor_bytes / channels * inputs.count().min(2)).max(1),
+            only_writes: matches!(problem.pass(), Pass::Inference | Pass::Apply | Pass::GradApply),
             sweeps_twice: matches!(
                 problem.pass(),
                 Pass::Forward | Pass::Backward | Pass::FrozenBackward
@@ -121,6 +125,7 @@ impl Schedule {
             sharing,
             reducing: load.reducing(group, team),
             writing: load.writing(group, team, order),
+            fits_privately: traffic / load.workers <= SMALL_SHARE_CACHES * caches.private,
             stream: uncached && !problem.in_place(),
             prefetch_next_group,
         }
@@ -139,6 +144,16 @@ impl Schedule {
 impl Load<'_> {
     fn bytes_of(&self, channels: usize) -> usize {
         self.channel_bytes.saturating_mul(channels)
+    }
+
+    /// Whether workers take whole samples. With nothing to keep in cache, those are longer runs than
+    /// groups of planes.
+    fn by_samples(&self) -> bool {
+        let Self { tiling, workers, .. } = *self;
+        self.only_writes
+            && tiling.family == Family::Planar
+            && !tiling.any_staged
+            && tiling.geometry.rows() >= TASKS_PER_WORKER * workers
     }
 
     /// What each worker reads.
@@ -164,7 +179,7 @@ impl Load<'_> {
             return Some(grain * cached.max(1));
         }
         let spread = grains / (workers * TASKS_PER_WORKER);
-        if spread == 0 && tiling.is_channels_last() {
+        if self.by_samples() || spread == 0 && tiling.is_channels_last() {
             return None;
         }
         let even =
@@ -225,7 +240,8 @@ impl Load<'_> {
             (1, Order::Descending) => by_size,
             _ => self.tasks_each(by_size.max(TASKS_PER_WORKER)),
         };
-        Grid { strip, parts: each.saturating_mul(team).min(tiling.units), batch: 1, order }
+        let most = if self.by_samples() { tiling.geometry.rows() } else { tiling.units };
+        Grid { strip, parts: each.saturating_mul(team).min(most), batch: 1, order }
     }
 }
 

@@ -131,8 +131,9 @@ pub(crate) const GROUP_IMBALANCE: f64 = 1.15;
 /// How far ahead a sequential read prefetches: the bytes in flight that hide memory latency.
 pub(crate) const PREFETCH_BYTES: usize = 4096;
 
-/// The same beside wide tables, which more would push out of the first-level cache.
-pub(crate) const CROWDED_PREFETCH_BYTES: usize = 1536;
+/// The same beside wide tables, which more would push out of the first-level cache, and in small
+/// shares, where more would reach into the next worker's.
+pub(crate) const NEAR_PREFETCH_BYTES: usize = 1536;
 
 /// An interleaved reducing step whose rows hold more values than this, over the tensors that it reads,
 /// prefetches only [`ROW_PREFETCH_BYTES`] ahead in each row. A whole block ahead hides more latency,

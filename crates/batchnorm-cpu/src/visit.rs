@@ -200,7 +200,11 @@ impl Visit<'_> {
         let crowded = self.recipe().tiling.family == Family::Interleaved
             && !self.sweep.step.reduces()
             && tile.len > MAX_COLUMNS / 2;
-        let near = if crowded { CROWDED_PREFETCH_BYTES } else { PREFETCH_BYTES } / size;
+        let near = if crowded || self.recipe().schedule.fits_privately {
+            NEAR_PREFETCH_BYTES
+        } else {
+            PREFETCH_BYTES
+        } / size;
         let rows_ahead = |run: usize, block| {
             near.div_ceil(run).next_multiple_of(block).wrapping_mul(operand.row_stride)
         };

@@ -4,10 +4,10 @@
 
 use std::marker::PhantomData;
 
-use batchnorm_core::{Activation, Arg, Element, PerTensor};
+use batchnorm_core::{Activation, Arg, DType, Element, PerTensor};
 
 use super::{Family, KernelFn, Mode, Operand, Step, Store, Tile, interleaved, planar, steps};
-use crate::simd::{Float, Math};
+use crate::simd::{Float, Math, Registers};
 
 /// One kernel, for an instruction set to compile with its features enabled.
 pub(crate) trait Body<F: Float> {
@@ -38,7 +38,7 @@ pub(crate) struct Choice<'a> {
 }
 
 /// What sets a common call apart, as bits so that they can be a const parameter. Such a call
-/// accumulates nothing, and a reducing one has the same strides in every tensor.
+/// accumulates nothing, and has the same strides in every tensor.
 type Traits = u16;
 
 const PLAIN: Traits = 0;
@@ -74,9 +74,7 @@ fn traits(Choice { step, tile, mode, .. }: Choice) -> Traits {
     let uncommon = |tensor: Arg| {
         let operand = tile.operands[tensor];
         mode.stores[tensor].accumulate
-            || step.reduces()
-                && !operand.address.is_null()
-                && steps(operand) != steps(tile.operands[Arg::X])
+            || !operand.address.is_null() && steps(operand) != steps(tile.operands[Arg::X])
     };
     let [dx, dresidual] = [Arg::Dx, Arg::DResidual].map(|tensor| mode.stores[tensor]);
     let lopsided = dresidual.wanted && (!dx.wanted || dresidual.stream != dx.stream);
@@ -106,7 +104,7 @@ fn traits(Choice { step, tile, mode, .. }: Choice) -> Traits {
 ///
 /// The call must have the traits.
 #[inline(always)]
-unsafe fn specialised(traits: Traits, step: Step, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
+unsafe fn specialised(traits: Traits, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
     if traits == ANY {
         return (*tile, Mode { centers_are_zero: false, ..*mode });
     }
@@ -114,7 +112,7 @@ unsafe fn specialised(traits: Traits, step: Step, tile: &Tile, mode: &Mode) -> (
     let operands = PerTensor::from_fn(|arg| {
         let (own, x) = (tile.operands[arg], tile.operands[Arg::X]);
         let ahead = if arg == Arg::Dy { x.ahead } else { own.ahead };
-        if step.reduces() { Operand { address: own.address, ahead, ..x } } else { own }
+        Operand { address: own.address, ahead, ..x }
     });
     let store = |arg| Store {
         wanted: arg != Arg::DResidual || has(DRESIDUAL),
@@ -143,6 +141,18 @@ unsafe fn specialised(traits: Traits, step: Step, tile: &Tile, mode: &Mode) -> (
     (Tile { operands, ..*tile }, mode)
 }
 
+/// Runs a kernel. The commonest that round `y` to bf16 do not ask for each vector how the CPU can.
+#[inline(always)]
+fn with_constants<const TRAITS: Traits, S: Registers, T: Element>(
+    simd: S,
+    step: Step,
+    kernel: impl Fn(S),
+) {
+    let is_common =
+        const { matches!(T::DTYPE, DType::BF16) && TRAITS != ANY && TRAITS & UNCENTERED != 0 };
+    if is_common && step == Step::Apply { simd.knowing_bf16(kernel) } else { kernel(simd) }
+}
+
 macro_rules! kernels {
     ($($step:ident by $walk:ident: $($traits:expr),*;)*) => {
         $(
@@ -152,14 +162,20 @@ macro_rules! kernels {
                 #[inline(always)]
                 unsafe fn run<S: Math<F>>(simd: S, tile: &Tile, mode: &Mode) {
                     // SAFETY: the caller's.
-                    unsafe {
-                        let (tile, mode) = specialised(TRAITS, Step::$step, tile, mode);
-                        if PLANAR {
-                            planar::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
-                        } else {
-                            interleaved::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
-                        }
-                    }
+                    let (tile, mode) = unsafe { specialised(TRAITS, tile, mode) };
+                    with_constants::<TRAITS, S, T>(
+                        simd,
+                        Step::$step,
+                        #[inline(always)]
+                        // SAFETY: the caller's.
+                        |simd| unsafe {
+                            if PLANAR {
+                                planar::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
+                            } else {
+                                interleaved::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
+                            }
+                        },
+                    );
                 }
             }
         )*

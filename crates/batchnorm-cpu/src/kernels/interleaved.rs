@@ -14,7 +14,7 @@ struct Columns<'a, S> {
     simd: S,
     tile: &'a Tile,
     mode: &'a Mode,
-    first: usize,
+    vector: usize,
     count: usize,
 }
 
@@ -28,10 +28,10 @@ impl<'a, S: Copy> Columns<'a, S> {
         let lanes = Vector::<S, F>::LANES;
         let (vectors, rest) = (tile.len / lanes, tile.len % lanes);
         for vector in 0..vectors {
-            visit(Self { simd, tile, mode, first: vector * lanes, count: lanes });
+            visit(Self { simd, tile, mode, vector, count: lanes });
         }
         if rest > 0 {
-            visit(Self { simd, tile, mode, first: vectors * lanes, count: rest });
+            visit(Self { simd, tile, mode, vector: vectors, count: rest });
         }
     }
 
@@ -44,7 +44,13 @@ impl<'a, S: Copy> Columns<'a, S> {
         S: Math<F>,
     {
         // SAFETY: the caller's.
-        unsafe { Vector::load(self.simd, table.cast::<F>().add(self.first), Vector::<S, F>::LANES) }
+        unsafe {
+            Vector::load(
+                self.simd,
+                table.cast::<F>().add(self.vector * Vector::<S, F>::LANES),
+                Vector::<S, F>::LANES,
+            )
+        }
     }
 
     /// # Safety
@@ -74,7 +80,7 @@ impl<'a, S: Copy> Columns<'a, S> {
     where
         S: Math<F>,
     {
-        let Self { simd, tile, mode, first, count } = self;
+        let Self { simd, tile, mode, vector, count } = self;
         // SAFETY: the caller's.
         unsafe {
             let valid = mode.validity.map(
@@ -83,7 +89,7 @@ impl<'a, S: Copy> Columns<'a, S> {
                     Mask::picked(bits.starting_at(tile.position_of(row)), self.entries(tile.picks))
                 },
             );
-            Site::new(simd, mode, run, first..first + count, valid)
+            Site::new(simd, mode, run, [vector, count], valid)
         }
     }
 }
@@ -161,10 +167,14 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
                     if !first_row.is_multiple_of(INTERLEAVED_RUN) {
                         sum = sum + columns.entries(so_far);
                     }
-                    sum.store(so_far.cast::<F>().add(columns.first), lanes, Rounding::Exact);
+                    sum.store(
+                        so_far.cast::<F>().add(columns.vector * lanes),
+                        lanes,
+                        Rounding::Exact,
+                    );
                 }
                 top = top.moved_apart(|_| 0, |arg| ahead_by_column[arg]);
-                if columns.first == last_before_wrap {
+                if columns.vector * lanes == last_before_wrap {
                     let wrap = |arg| {
                         (ROW_BLOCK * row_stride(arg)).wrapping_sub(last_before_wrap + lanes + lead)
                     };

@@ -47,7 +47,7 @@ impl<S: Math<F>, F: Float, T: Element<Param = F>> Plane<'_, S, T> {
                 #[inline(always)]
                 |bits| Mask::from_bits(self.simd, bits.starting_at(self.position + column)),
             );
-            Site::new(self.simd, self.mode, &self.run, column..column + count, valid)
+            Site::new(self.simd, self.mode, &self.run, [vector, count], valid)
         }
     }
 }

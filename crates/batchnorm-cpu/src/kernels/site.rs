@@ -1,7 +1,5 @@
 //! One vector's place in each tensor: all the memory that a step can touch.
 
-use std::ops::Range;
-
 use batchnorm_core::{Activation, Arg, Element, PerTensor};
 
 use super::{Mode, Tile};
@@ -50,7 +48,7 @@ pub(super) struct Site<'a, S: Math<F>, F: Float, T> {
     simd: S,
     pub(super) mode: &'a Mode,
     run: &'a Run<T>,
-    column: usize,
+    vector: usize,
     count: usize,
     /// The lanes that are not padding, in a call that has some.
     valid: Option<Mask<S, F>>,
@@ -59,7 +57,7 @@ pub(super) struct Site<'a, S: Math<F>, F: Float, T> {
 impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
     const LANES: usize = Vector::<S, F>::LANES;
 
-    /// The values of `run` in `columns`, which are at most a vector's.
+    /// The first `count` values in one of the vectors of `run`.
     ///
     /// # Safety
     ///
@@ -69,10 +67,10 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
         simd: S,
         mode: &'a Mode,
         run: &'a Run<T>,
-        columns: Range<usize>,
+        [vector, count]: [usize; 2],
         valid: Option<Mask<S, F>>,
     ) -> Self {
-        Self { simd, mode, run, column: columns.start, count: columns.end - columns.start, valid }
+        Self { simd, mode, run, vector, count, valid }
     }
 
     /// `value`, with zeros in the lanes that are padding.
@@ -86,7 +84,7 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
 
     #[inline(always)]
     fn address(&self, tensor: Arg) -> *mut T {
-        self.run.values[tensor].wrapping_add(self.column)
+        self.run.values[tensor].wrapping_add(self.vector * Self::LANES)
     }
 
     #[inline(always)]
@@ -98,15 +96,22 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
 
     #[inline(always)]
     fn prefetch_ahead(&self, tensor: Arg) {
-        Self::prefetch(self.run.ahead[tensor].wrapping_add(self.column), Level::First);
+        Self::prefetch(
+            self.run.ahead[tensor].wrapping_add(self.vector * Self::LANES),
+            Level::First,
+        );
     }
 
-    /// Prefetches the next group's `inputs`, if the mode asks for that. Only beside a streamed
-    /// `output`, so that the loop for cached tensors is compiled without this test.
+    /// Prefetches what the next group's `output` is made from, if the mode asks for that.
     #[inline(always)]
-    pub(super) fn prefetch_next_group<const N: usize>(&self, inputs: [Arg; N], output: Arg) {
-        if let (true, Some(distance)) = (self.mode.stores[output].stream, self.mode.next_group) {
-            for tensor in inputs {
+    fn prefetch_next_group(&self, output: Arg) {
+        let inputs: &[Arg] = match output {
+            Arg::Y => &[Arg::X],
+            Arg::Dx => &[Arg::X, Arg::Dy],
+            _ => &[],
+        };
+        if let Some(distance) = self.mode.next_group {
+            for &tensor in inputs {
                 Self::prefetch(self.address(tensor).wrapping_add(distance), Level::Second);
             }
         }
@@ -142,6 +147,7 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
                 value = value + Vector::load(self.simd, to, self.count);
             }
             if store.stream {
+                self.prefetch_next_group(tensor);
                 value.stream(to, self.count, rounding)
             } else {
                 self.prefetch_ahead(tensor);
@@ -160,8 +166,10 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> Site<'a, S, F, T> {
     #[inline(always)]
     fn gate_slot(&self) -> Option<*mut u8> {
         let bits = self.mode.gate_bits.filter(|_| self.count == Self::LANES)?;
-        let vector = (self.address(Arg::X).addr() - bits.x) / (Self::LANES * size_of::<T>());
-        Some(bits.address.wrapping_add(vector * (Self::LANES / 8)))
+        // In two parts, so that a loop along a run only has to step a pointer.
+        let first = (self.run.values[Arg::X].addr() - bits.x) / (Self::LANES * size_of::<T>());
+        let slot = |from: *mut u8, vectors: usize| from.wrapping_add(vectors * (Self::LANES / 8));
+        Some(slot(slot(bits.address, first), self.vector))
     }
 
     #[inline(always)]

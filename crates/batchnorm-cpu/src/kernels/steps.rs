@@ -98,7 +98,6 @@ impl Map for Apply {
             Activation::Silu => z / inverse_sigmoid(z),
         };
         at.write(Arg::Y, y);
-        at.prefetch_next_group([Arg::X], Arg::Y);
     }
 }
 
@@ -130,7 +129,6 @@ impl Map for GradApply {
         };
         at.write(Arg::Dx, dx);
         at.write(Arg::DResidual, g);
-        at.prefetch_next_group([Arg::X, Arg::Dy], Arg::Dx);
     }
 }
 

@@ -162,6 +162,14 @@ impl Registers for Avx512 {
     }
 
     #[inline(always)]
+    fn knowing_bf16(self, kernel: impl Fn(Self)) {
+        match self.converts_bf16 {
+            true => kernel(Self { converts_bf16: true, ..self }),
+            false => kernel(Self { converts_bf16: false, ..self }),
+        }
+    }
+
+    #[inline(always)]
     fn flushes_bf16(self) -> bool {
         self.converts_bf16
     }

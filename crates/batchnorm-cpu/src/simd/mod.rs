@@ -137,6 +137,12 @@ pub(crate) trait Registers: Copy {
         self.narrow_bf16(singles)
     }
 
+    /// Runs `kernel` with [`Self::flushes_bf16`] as a constant, at the price of compiling it for both.
+    #[inline(always)]
+    fn knowing_bf16(self, kernel: impl Fn(Self)) {
+        kernel(self);
+    }
+
     /// Whether [`Self::narrow_bf16_fast`] turns subnormals into zeros.
     #[inline(always)]
     fn flushes_bf16(self) -> bool {
