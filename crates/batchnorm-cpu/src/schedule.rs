@@ -103,7 +103,7 @@ impl Schedule {
             }
             _ => sharing,
         };
-        let shared = caches.shared_by(load.workers);
+        let shared = load.shared_bytes();
         let uncached =
             traffic > shared && load.bytes_of(channels) as f64 > shared as f64 * STREAM_FILL;
         // Prefetching a larger group would push out the one that is being written.
@@ -156,6 +156,12 @@ impl Load<'_> {
             && tiling.geometry.rows() >= TASKS_PER_WORKER * workers
     }
 
+    /// How much of the shared cache the call counts on.
+    fn shared_bytes(&self) -> usize {
+        self.caches.shared_by(self.workers)
+            / if self.sweeps_twice { SHARED_CACHE_DIVISOR } else { 1 }
+    }
+
     /// What each worker reads.
     fn share_bytes(&self) -> usize {
         self.bytes_of(self.channels) / self.workers
@@ -198,7 +204,7 @@ impl Load<'_> {
             return channels.next_multiple_of(tiling.quantum);
         }
         let (grain, grains) = (tiling.grain, channels.div_ceil(tiling.grain));
-        let cached = self.caches.shared_by(workers) / 2 / self.bytes_of(grain);
+        let cached = self.shared_bytes() / self.bytes_of(grain);
         let busy = (2 * TASKS_PER_WORKER * workers).div_ceil(tiling.chunks.max(1));
         grain * grains.div_ceil(grains.div_ceil(cached.max(busy)))
     }

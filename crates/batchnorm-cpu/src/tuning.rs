@@ -145,6 +145,10 @@ pub(crate) const ROW_PREFETCH_BYTES: usize = 512;
 /// run's start, but holds a whole run of every tensor in the first-level cache.
 pub(crate) const SHORT_RUN_BYTES: usize = 16 << 10;
 
+/// A pass that reads its inputs twice counts on this fraction of the shared cache, which also holds
+/// other layers' tensors and other programs'. Counting on too much costs it far more than too little.
+pub(crate) const SHARED_CACHE_DIVISOR: usize = 2;
+
 /// Outputs are streamed if the inputs alone fill this much of the shared cache, and all tensors
 /// overflow it. Below that, most ordinary stores still hit the cache, which is faster than memory.
 pub(crate) const STREAM_FILL: f64 = 2.0 / 3.0;
