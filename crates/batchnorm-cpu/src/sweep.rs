@@ -39,22 +39,17 @@ impl Sweep<'_> {
     /// the space, and the workspaces from `first_worker` on, must be this crew's alone.
     pub(crate) unsafe fn run(&self, channels: Range<usize>, crew: Crew, first_worker: usize) {
         let Recipe { schedule, scratch, .. } = self.job.recipe;
-        let Grid { strip, parts, batch, order } = schedule.grid(self.step);
-        let batches = parts.div_ceil(batch);
+        let grid = schedule.grid(self.step);
         let round = if self.step.reduces() { Round::Awaited } else { Round::Last };
-        crew.share(round, channels.len().div_ceil(strip) * batches, order, &|worker, tasks| {
+        crew.share(round, grid.tasks(channels.len()), grid.order, &|worker, tasks| {
             let workspace =
                 scratch.workspace(self.job.call.address(Arg::Scratch), first_worker + worker);
             let mut worker = Worker::new(self, workspace, self.task_sums(crew));
             for task in tasks {
-                let (start, first) =
-                    (channels.start + task / batches * strip, task % batches * batch);
+                let [strip, parts] = grid.task(channels.len(), task);
                 // SAFETY: each task is handed out once, and the worker has its workspace alone.
                 unsafe {
-                    worker.run_task(
-                        start..channels.end.min(start + strip),
-                        first..parts.min(first + batch),
-                    )
+                    worker.run_task(channels.start + strip.start..channels.start + strip.end, parts)
                 };
             }
             if schedule.stream && !self.step.reduces() {

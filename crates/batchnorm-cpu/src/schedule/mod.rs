@@ -1,5 +1,10 @@
 //! Who works on which tiles, and when. Nothing here changes a result.
 
+#[cfg(test)]
+mod balance;
+
+use std::ops::Range;
+
 use batchnorm_core::{Access, Pass, Problem};
 
 use crate::caches::Caches;
@@ -45,6 +50,27 @@ pub(crate) struct Grid {
     /// How many parts make a task: a power of two.
     pub(crate) batch: usize,
     pub(crate) order: Order,
+    /// Whether a part's strips are consecutive tasks. Strips of the same rows share pages, and two
+    /// cores on those would draw in each other's lines.
+    parts_first: bool,
+}
+
+impl Grid {
+    /// The tasks for this many channels.
+    pub(crate) fn tasks(&self, channels: usize) -> usize {
+        channels.div_ceil(self.strip) * self.parts.div_ceil(self.batch)
+    }
+
+    /// Which of the channels and of the parts one of them has.
+    pub(crate) fn task(&self, channels: usize, index: usize) -> [Range<usize>; 2] {
+        let (strips, batches) = (channels.div_ceil(self.strip), self.parts.div_ceil(self.batch));
+        let (strip, batch) = match self.parts_first {
+            true => (index % strips, index / strips),
+            false => (index / batches, index % batches),
+        };
+        let nth = |n: usize, width: usize, len: usize| n * width..len.min((n + 1) * width);
+        [nth(strip, self.strip, channels), nth(batch, self.batch, self.parts)]
+    }
 }
 
 /// What the choices below depend on.
@@ -228,7 +254,13 @@ impl Load<'_> {
         };
         let batches = (0..=parts.next_power_of_two().ilog2()).rev().map(|power| 1 << power);
         let batch = batches.clone().find(even).unwrap_or(1);
-        Grid { strip, parts, batch, order: Order::Ascending }
+        Grid {
+            strip,
+            parts,
+            batch,
+            order: Order::Ascending,
+            parts_first: tiling.is_channels_last(),
+        }
     }
 
     /// Strips stay wide where there are units enough: two cores that write the same page draw each
@@ -247,109 +279,12 @@ impl Load<'_> {
             _ => self.tasks_each(by_size.max(TASKS_PER_WORKER)),
         };
         let most = if self.by_samples() { tiling.geometry.rows() } else { tiling.units };
-        Grid { strip, parts: each.saturating_mul(team).min(most), batch: 1, order }
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use batchnorm_core::{Buffer, BufferMut, DType, Device, Format, Layout, Op, View, ViewMut};
-
-    use super::*;
-    use crate::team::part;
-
-    const THREADS: usize = 64;
-
-    fn problems(layout: &Layout, dtype: DType) -> [Problem; 3] {
-        let nowhere = std::ptr::dangling_mut::<f64>().cast();
-        // SAFETY: these ops are never run.
-        let (read, write) = unsafe {
-            let read =
-                |len, dtype: DType| Buffer::from_raw_parts(nowhere, len, dtype, Device::Host);
-            (read, || BufferMut::from_raw_parts(nowhere, layout.span(), dtype, Device::Host))
-        };
-        let x = View::new(read(layout.span(), dtype), layout).unwrap();
-        let y = || ViewMut::new(write(), layout).unwrap();
-        let arrays = |count: usize| read(count * layout.channels(), dtype.param());
-        let saved = batchnorm_core::SavedRef::lent(arrays(4));
-        [
-            Op::inference(x, y(), arrays(1), arrays(1)),
-            Op::forward(x, y()),
-            Op::backward(x, x, saved).dx(y()),
-        ]
-        .map(|op| op.problem().unwrap())
-    }
-
-    /// The values that the busiest worker gets over the mean, if nobody takes another's tasks.
-    fn imbalance(problem: &Problem, step: Step, lanes: usize, caches: Caches) -> f64 {
-        let tiling = Tiling::new(problem, lanes);
-        let schedule = Schedule::new(problem, &tiling, THREADS, caches);
-        let grid = schedule.grid(step);
-        let values_in = |index| {
-            let (mut units, mut values) = (part(tiling.units, grid.parts, index), 0);
-            while !units.is_empty() {
-                let (region, count) = tiling.region(0..1, units.clone());
-                values += region.rows * region.fold * region.inner.len();
-                units.start += count;
-            }
-            values
-        };
-        let parts: Vec<usize> = (0..grid.parts).map(values_in).collect();
-        let chunks: Vec<usize> = parts.chunks(grid.batch).map(|batch| batch.iter().sum()).collect();
-        let cut = |len: usize, width: usize| {
-            (0..len).step_by(width).map(move |start| width.min(len - start))
-        };
-        let busiest = |tasks: Vec<usize>| {
-            let workers = schedule.workers.min(tasks.len());
-            (0..workers)
-                .map(|worker| tasks[part(tasks.len(), workers, worker)].iter().sum::<usize>())
-                .max()
-                .unwrap()
-        };
-        let groups = cut(tiling.channels, schedule.group);
-        let load: usize = match schedule.sharing {
-            Sharing::WholeGroups => busiest(groups.collect()) * chunks.iter().sum::<usize>(),
-            Sharing::EachStep | Sharing::WholePass => {
-                let tasks = |strip| chunks.iter().map(move |values| strip * values);
-                groups.map(|group| busiest(cut(group, grid.strip).flat_map(tasks).collect())).sum()
-            }
-        };
-        (load * THREADS) as f64 / problem.x().len() as f64
-    }
-
-    #[test]
-    fn large_problems_keep_64_threads_evenly_busy() {
-        let suite =
-            include_str!("../suite.tsv").lines().filter(|line| !line.starts_with('#')).skip(1);
-        let shapes = suite.map(|line| line.split('\t').nth(1).unwrap());
-        let extremes = ["1,1,3000000", "1,3,1500,1500", "3000000,1", "1,2048,33,33", "700,4096"];
-        let server = Caches { private: 2 << 20, shared: 256 << 20, sharers: 128 };
-        let (mut checked, mut uneven) = (0, Vec::new());
-        for shape in shapes.chain(extremes) {
-            let dims: Vec<usize> = shape.split(',').map(|dim| dim.parse().unwrap()).collect();
-            for (format, dtype) in [Format::ChannelsFirst, Format::ChannelsLast]
-                .into_iter()
-                .flat_map(|it| [(it, DType::F32), (it, DType::BF16)])
-            {
-                let layout = Layout::dense(&dims, 1, format).unwrap();
-                for problem in problems(&layout, dtype)
-                    .iter()
-                    .filter(|_| layout.len() * dtype.size() > 4_000_000)
-                {
-                    for (lanes, caches) in
-                        [(32, Caches::TYPICAL), (32, server), (16, server), (8, Caches::TYPICAL)]
-                    {
-                        let [reducing, writing] = [Step::Moments, Step::Apply]
-                            .map(|step| imbalance(problem, step, lanes, caches));
-                        let imbalance = reducing.max(writing);
-                        checked += 1;
-                        if imbalance > 1.25 {
-                            uneven.push(format!("{problem}, {lanes} lanes: {imbalance:.2}"));
-                        }
-                    }
-                }
-            }
+        Grid {
+            strip,
+            parts: each.saturating_mul(team).min(most),
+            batch: 1,
+            order,
+            parts_first: tiling.is_channels_last(),
         }
-        assert!(checked > 1000 && uneven.is_empty(), "{checked} checked: {uneven:#?}");
     }
 }
