@@ -83,6 +83,7 @@ struct Load<'a> {
     /// The bytes of a channel that a reducing step reads, and a writing step then reads again.
     channel_bytes: usize,
     sweeps_twice: bool,
+    /// Whether no reducing step, in this call or the one before, has dealt the channels to the cores.
     only_writes: bool,
 }
 
@@ -108,7 +109,7 @@ impl Schedule {
             },
             channels,
             channel_bytes: (tensor_bytes / channels * inputs.count().min(2)).max(1),
-            only_writes: matches!(problem.pass(), Pass::Inference | Pass::Apply | Pass::GradApply),
+            only_writes: problem.pass() == Pass::Inference && !problem.updates(),
             sweeps_twice: matches!(
                 problem.pass(),
                 Pass::Forward | Pass::Backward | Pass::FrozenBackward
@@ -120,8 +121,7 @@ impl Schedule {
         };
         let group = group.min(channels.next_multiple_of(tiling.quantum));
         // A worker that lags behind would find its inputs overwritten.
-        let keeps_inputs =
-            !problem.in_place() || problem.pass() == Pass::Inference && !problem.updates();
+        let keeps_inputs = !problem.in_place() || load.only_writes;
         let is_brief = load.workers <= MAX_MEMBERS && traffic <= MEMBER_CACHES * caches.private;
         let sharing = match sharing {
             Sharing::EachStep if group >= channels && keeps_inputs && is_brief => {
