@@ -6,6 +6,7 @@ use std::marker::PhantomData;
 
 use batchnorm_core::{Activation, Arg, DType, Element, PerTensor};
 
+use super::is_bound_by_arithmetic;
 use super::{Family, KernelFn, Mode, Operand, Step, Store, Tile, interleaved, planar, steps};
 use crate::simd::{Float, Math, Registers};
 
@@ -61,8 +62,8 @@ const fn is_compiled<T>(traits: Traits) -> bool {
 }
 
 /// Whether it has a twin that is [`UNCENTERED`]: where that is a good part of what limits it.
-const fn has_twin<T>(step: Step, traits: Traits) -> bool {
-    size_of::<T>() == 2 && !step.reduces() && traits & (SILU | FROZEN) == 0
+const fn has_twin<T: Element>(step: Step, traits: Traits) -> bool {
+    is_bound_by_arithmetic(T::DTYPE) && !step.reduces() && traits & (SILU | FROZEN) == 0
 }
 
 fn traits(Choice { step, tile, mode, .. }: Choice) -> Traits {

@@ -10,7 +10,7 @@ mod steps;
 use batchnorm_core::{Activation, DType, PerTensor};
 
 pub(crate) use catalogue::{Body, Choice, Target, select};
-pub(crate) use steps::{Coefficients, folds_gain};
+pub(crate) use steps::{Coefficients, folds_gain, is_bound_by_arithmetic};
 
 /// How a tile's values map to channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]

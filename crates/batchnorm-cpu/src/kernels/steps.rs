@@ -25,6 +25,11 @@ pub(crate) struct Coefficients<V> {
 /// Whether the tilt and the bias for this data hold the gain already. That saves an instruction, which
 /// only half types feel, and makes `g` and its mean cancel less exactly, which only they hide.
 pub(crate) const fn folds_gain(data: DType) -> bool {
+    is_bound_by_arithmetic(data)
+}
+
+/// Whether kernels for this data are limited by their instructions rather than by memory.
+pub(crate) const fn is_bound_by_arithmetic(data: DType) -> bool {
     matches!(data, DType::F16 | DType::BF16)
 }
 

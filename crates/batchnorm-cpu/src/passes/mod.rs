@@ -25,7 +25,7 @@ use batchnorm_core::{Arg, Element, GradSums, Param, Pass, Problem, with_element}
 
 use crate::channels::{Channels, Count};
 use crate::job::Job;
-use crate::kernels::Step;
+use crate::kernels::{Step, is_bound_by_arithmetic};
 use crate::scratch::GroupSpace;
 use crate::sweep::Sweep;
 use crate::team::Crew;
@@ -200,7 +200,7 @@ impl<'a, P: Param> Group<'a, P> {
         let repays =
             self.problem.pass() == Pass::Inference || self.count.values >= MIN_ABSORBING_VALUES;
         let centers_are_zero = !step.reduces()
-            && job.recipe.dtype.size() == 2
+            && is_bound_by_arithmetic(job.recipe.dtype)
             && repays
             && per_channel!(self, 0..self.real, |channels| channels.absorb_small_centers(step));
         // SAFETY: the flags are the group's, and no view of it lives during a sweep.

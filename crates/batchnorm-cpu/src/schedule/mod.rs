@@ -23,10 +23,9 @@ pub(crate) struct Schedule {
     /// A reducing step's parts are the tiling's chunks.
     reducing: Grid,
     writing: Grid,
-
     /// Whether outputs go past the caches, which they would only flush.
     pub(crate) stream: bool,
-    /// Whether each worker's share of all tensors is about its private cache, or less.
+    /// Whether each worker's share of all tensors is at most [`SMALL_SHARE_CACHES`] private caches.
     pub(crate) fits_privately: bool,
     /// Whether writing a group prefetches the next, so that memory reads and writes at once.
     pub(crate) prefetch_next_group: bool,
@@ -129,7 +128,7 @@ impl Schedule {
             }
             _ => sharing,
         };
-        let shared = load.shared_bytes();
+        let shared = load.cache_budget();
         let uncached =
             traffic > shared && load.bytes_of(channels) as f64 > shared as f64 * STREAM_FILL;
         // Prefetching a larger group would push out the one that is being written.
@@ -183,7 +182,7 @@ impl Load<'_> {
     }
 
     /// How much of the shared cache the call counts on.
-    fn shared_bytes(&self) -> usize {
+    fn cache_budget(&self) -> usize {
         self.caches.shared_by(self.workers)
             / if self.sweeps_twice { SHARED_CACHE_DIVISOR } else { 1 }
     }
@@ -230,7 +229,7 @@ impl Load<'_> {
             return channels.next_multiple_of(tiling.quantum);
         }
         let (grain, grains) = (tiling.grain, channels.div_ceil(tiling.grain));
-        let cached = self.shared_bytes() / self.bytes_of(grain);
+        let cached = self.cache_budget() / self.bytes_of(grain);
         let busy = (2 * TASKS_PER_WORKER * workers).div_ceil(tiling.chunks.max(1));
         grain * grains.div_ceil(grains.div_ceil(cached.max(busy)))
     }
