@@ -83,6 +83,10 @@ impl Call<'_> {
             Activation::Relu6 => z.clamp(0.0, 6.0),
             Activation::LeakyRelu { slope } => candle_nn::ops::leaky_relu(&z, slope),
             Activation::Silu => z.silu(),
+            Activation::Hardswish => z.affine(1.0 / 6.0, 0.5)?.clamp(0.0, 1.0)? * z,
+            Activation::Gelu => z.gelu_erf(),
+            Activation::GeluTanh => z.gelu(),
+            Activation::Mish => (z.minimum(20.0)?.exp()? + 1.0)?.log()?.tanh()? * z,
         }
     }
 

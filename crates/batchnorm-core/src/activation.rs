@@ -2,43 +2,88 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
+use std::str::FromStr;
 
-/// The last step of the epilogue: `y = activation(z)`, where `z = scale × x̂ + shift + residual`.
-///
-/// NaN passes through each of them. At a kink the derivative is that of the flat side (the slope,
-/// for leaky ReLU), as in PyTorch.
-#[derive(Clone, Copy, Debug, Default, PartialEq)]
-pub enum Activation {
-    /// `z`.
-    #[default]
-    Identity,
-    /// `max(z, 0)`.
-    Relu,
-    /// `min(max(z, 0), 6)`.
-    Relu6,
-    /// `z` where it is positive, else `slope × z`. The slope is finite and not negative, so that
-    /// the sign of `y` tells the side.
-    LeakyRelu {
-        /// The factor on the negative side.
-        slope: f64,
-    },
-    /// `z / (1 + exp(-z))`.
-    Silu,
+use crate::{Error, Invalid};
+
+/// Defines [`Activation`] from one line for each: its name, and what its derivative is read from.
+macro_rules! activations {
+    ($(
+        $(#[$attribute:meta])*
+        $variant:ident $({ $(#[$doc:meta])* $field:ident = $default:literal })?: $name:literal, $derivative:ident;
+    )*) => {
+        /// The last part of the epilogue: `y = activation(z)`, where `z = scale × x̂ + shift + residual`.
+        ///
+        /// NaN passes through each of them. At a kink the derivative is PyTorch's.
+        ///
+        /// ```
+        /// use batchnorm_core::{Activation, Derivative};
+        ///
+        /// let activation: Activation = "hardswish".parse()?;
+        /// assert_eq!(activation.derivative(), Derivative::FromInput);
+        /// # Ok::<(), batchnorm_core::Error>(())
+        /// ```
+        #[derive(Clone, Copy, Debug, Default, PartialEq)]
+        pub enum Activation {
+            $($(#[$attribute])* $variant $({ $(#[$doc])* $field: f64 })?,)*
+        }
+
+        impl Activation {
+            /// One of each, with PyTorch's default for a parameter.
+            pub const ALL: [Self; [$($name),*].len()] = [$(Self::$variant $({ $field: $default })?),*];
+
+            /// Its name in lower case, without any parameter. [`str::parse`] takes it.
+            pub const fn name(self) -> &'static str {
+                match self {
+                    $(Self::$variant { .. } => $name,)*
+                }
+            }
+
+            /// What backward needs to find its derivative.
+            pub const fn derivative(self) -> Derivative {
+                match self {
+                    $(Self::$variant { .. } => Derivative::$derivative,)*
+                }
+            }
+        }
+    };
 }
 
-impl Activation {
-    /// Whether backward reads the derivative off `y`. Otherwise it is 1, or backward recomputes `z`.
-    pub fn gates_from_output(self) -> bool {
-        match self {
-            Self::Relu | Self::Relu6 | Self::LeakyRelu { .. } => true,
-            Self::Identity | Self::Silu => false,
-        }
-    }
+activations! {
+    /// `z`.
+    #[default]
+    Identity: "identity", One;
+    /// `max(z, 0)`. The derivative at 0 is 0.
+    Relu: "relu", FromOutput;
+    /// `min(max(z, 0), 6)`. The derivative at 0 and at 6 is 0.
+    Relu6: "relu6", FromOutput;
+    /// `z` where it is positive, else `slope × z`. The slope is finite and not negative, so that
+    /// the sign of `y` tells the side. The derivative at 0 is the slope.
+    LeakyRelu {
+        /// The factor on the negative side.
+        slope = 0.01
+    }: "leaky_relu", FromOutput;
+    /// `z / (1 + exp(-z))`.
+    Silu: "silu", FromInput;
+    /// `z × min(max(z + 3, 0), 6) / 6`. The derivative is 0 at -3, and 1 at 3.
+    Hardswish: "hardswish", FromInput;
+    /// `z × Φ(z)`, where `Φ` is the standard normal distribution function.
+    Gelu: "gelu", FromInput;
+    /// `z × (1 + tanh(√(2/π) × (z + 0.044715 z³))) / 2`, which approximates GELU.
+    GeluTanh: "gelu_tanh", FromInput;
+    /// `z × tanh(ln(1 + exp(z)))`.
+    Mish: "mish", FromInput;
+}
 
-    /// Whether backward recomputes `z`, and so needs the forward call's shift and residual.
-    pub fn recomputes_input(self) -> bool {
-        self != Self::Identity && !self.gates_from_output()
-    }
+/// Where backward finds an [`Activation`]'s derivative, and so which tensors it reads.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub enum Derivative {
+    /// It is 1, so backward needs nothing for it.
+    One,
+    /// It takes one of two values, and `y` tells which. A ReLU mask can stand in for `y`.
+    FromOutput,
+    /// Backward recomputes `z`, so it needs the forward call's shift and residual.
+    FromInput,
 }
 
 impl Hash for Activation {
@@ -53,12 +98,18 @@ impl Hash for Activation {
 
 impl fmt::Display for Activation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Identity => f.write_str("identity"),
-            Self::Relu => f.write_str("relu"),
-            Self::Relu6 => f.write_str("relu6"),
-            Self::LeakyRelu { slope } => write!(f, "leaky_relu({slope})"),
-            Self::Silu => f.write_str("silu"),
-        }
+        f.write_str(self.name())?;
+        if let Self::LeakyRelu { slope } = self { write!(f, "({slope})") } else { Ok(()) }
+    }
+}
+
+impl FromStr for Activation {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        Self::ALL.into_iter().find(|activation| activation.name() == name).ok_or_else(|| {
+            let expected = Self::ALL.map(Self::name).to_vec();
+            Invalid::Name { setting: "the activation", expected, actual: name.to_owned() }.into()
+        })
     }
 }

@@ -31,7 +31,7 @@ mod statistics;
 mod validate;
 mod view;
 
-pub use activation::Activation;
+pub use activation::{Activation, Derivative};
 pub use arg::{Access, Arg, PerTensor};
 pub use backend::{Attached, Attachment, Backend, Kernel, Tag, setting};
 pub use buffer::{Buffer, BufferMut, Scalar, Stored, try_resize, try_zeros};

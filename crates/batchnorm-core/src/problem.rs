@@ -53,8 +53,8 @@ impl fmt::Display for Pass {
 /// tensors share a shape, a type and a device, and it has each argument that its pass needs.
 ///
 /// Arguments that the pass would not read are left out: backward has `y` only if the activation
-/// [gates from it](Activation::gates_from_output), and the shift and residual only if it
-/// [recomputes](Activation::recomputes_input).
+/// [needs it](crate::Derivative::FromOutput), and the shift and residual only if it
+/// [recomputes](crate::Derivative::FromInput).
 ///
 /// It displays as one line, such as
 /// `forward f32 8x3x32x32 channels_last relu eps=1e-5 +scale +shift +saved`.

@@ -1,6 +1,8 @@
 //! What a training forward pass leaves for backward.
 
-use crate::{Activation, Arg, Buffer, BufferMut, Call, DType, Invalid, Layout, Moments, Param};
+use crate::{
+    Activation, Arg, Buffer, BufferMut, Call, DType, Derivative, Invalid, Layout, Moments, Param,
+};
 use crate::{Problem, Result, Tag, try_resize};
 
 /// The per-channel arrays of saved statistics, in the order in which they are stored.
@@ -129,7 +131,7 @@ impl Origin {
         same("activation", self.activation, backward.activation())?;
         same("a mask or lengths", input(self.masked), input(backward.padding().is_some()))?;
         for ((arg, what), present) in Self::INPUTS.into_iter().zip(self.inputs) {
-            if arg == Arg::Scale || self.activation.recomputes_input() {
+            if arg == Arg::Scale || self.activation.derivative() == Derivative::FromInput {
                 same(what, input(present), input(backward.has(arg)))?;
             }
         }

@@ -2,7 +2,10 @@
 
 use crate::mask::sequence_shape;
 use crate::op::Receiver;
-use crate::{Access, Activation, Arg, Buffer, DType, Device, Estimator, GradSums, Invalid, Layout};
+use crate::{
+    Access, Activation, Arg, Buffer, DType, Derivative, Device, Estimator, GradSums, Invalid,
+    Layout,
+};
 use crate::{
     Moments, Momentum, Op, Pass, PerTensor, Problem, Result, SavedArray, Scalar, Validity,
 };
@@ -17,10 +20,10 @@ impl Op<'_> {
         let mut accesses = self.accesses;
         accesses[Arg::Attachment as usize] = None;
         if self.pass.is_backward() {
-            if !self.activation.gates_from_output() {
+            if self.activation.derivative() != Derivative::FromOutput {
                 accesses[Arg::Y as usize] = None;
             }
-            if !self.activation.recomputes_input() {
+            if self.activation.derivative() != Derivative::FromInput {
                 accesses[Arg::Shift as usize] = None;
                 accesses[Arg::Residual as usize] = None;
             }
@@ -116,7 +119,8 @@ impl Op<'_> {
             None => "no forward call has filled it",
         };
         require(self.pass == Pass::Backward, Arg::Saved, why)?;
-        let gated = self.pass.is_backward() && self.activation.gates_from_output();
+        let gated =
+            self.pass.is_backward() && self.activation.derivative() == Derivative::FromOutput;
         require(gated, Arg::Y, "backward reads the activation's derivative from the output")?;
         let cumulative = matches!(self.update, Some((Momentum::Cumulative, _)));
         require(cumulative, Arg::Batches, "a cumulative average needs the batch counter")?;

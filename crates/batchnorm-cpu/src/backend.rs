@@ -2,7 +2,9 @@
 
 use std::sync::Arc;
 
-use batchnorm_core::{Arg, Attached, Attachment, Backend, Call, DType, Device, Kernel, Pass};
+use batchnorm_core::{
+    Arg, Attached, Attachment, Backend, Call, DType, Derivative, Device, Kernel, Pass,
+};
 use batchnorm_core::{Problem, Reason, Result, Tag, setting};
 
 use crate::caches::Caches;
@@ -118,7 +120,7 @@ fn gate_bits(problem: &Problem, tiling: &Tiling, lanes: usize) -> Option<Attachm
         Pass::Inference | Pass::FrozenBackward | Pass::Moments => false,
     };
     let usable = hands_over
-        && problem.activation().gates_from_output()
+        && problem.activation().derivative() == Derivative::FromOutput
         && problem.is_uniform()
         && !tiling.any_staged
         && x.span() <= x.len()

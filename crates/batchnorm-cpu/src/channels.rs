@@ -17,14 +17,8 @@ const LARGE: f64 = two_to(60);
 /// Below this size, what f32 loses to underflow is no longer negligible.
 const SMALL: f64 = two_to(-100);
 
-/// An f32 sweep finds the mean to 1e-6 of the root mean square around its pivot, at worst, and the
-/// scale multiplies that error into `y`. So this limits the scale times that root, in deviations.
-const MOST_AMPLIFICATION: f64 = 9.0;
-/// Above this scale, hardly any pivot would be near enough.
-const LARGE_SCALE: f64 = 8.0;
-
-/// A center within this many deviations of zero, and this size once scaled, need not be subtracted:
-/// the two roundings that it then multiplies stay under a fifth of the contract.
+/// A center within this many deviations of zero need not be subtracted: the two
+/// roundings that it then multiplies stay under a fifth of the contract.
 const SMALL_CENTER: f64 = 16.0;
 
 /// A view of some channels of a group. The mean is `center + remainder`, and the center is exact in
@@ -141,15 +135,6 @@ impl Channels<'_> {
         self.variance[channel] = moments.variance;
     }
 
-    /// Starts a measurement, during which the gain holds the scale.
-    #[inline(always)]
-    pub(crate) fn widen_large_scales<P: Param>(&mut self, scale: Option<&[P]>) {
-        load(self.coefficients.gain, scale, 1.0);
-        for (wide, scale) in self.wide.iter_mut().zip(&*self.coefficients.gain) {
-            *wide = u8::from(is_narrow::<P>() & (scale.abs() > LARGE_SCALE));
-        }
-    }
-
     /// Turns a sweep's sums around the center into moments, and moves the center to the mean. Asks
     /// for another sweep where this one cannot be trusted.
     #[inline(always)]
@@ -163,11 +148,8 @@ impl Channels<'_> {
             self.set_moments::<P>(channel, &Moments::around(pivot, offset, variance, count.values));
 
             // Rounding errors are a fraction of `square`, so it must not dwarf the variance.
-            let (scale, in_f32) =
-                (self.coefficients.gain[channel], is_narrow::<P>() & (self.wide[channel] == 0));
-            let amplified =
-                square * scale * scale > MOST_AMPLIFICATION * MOST_AMPLIFICATION * variance;
-            let far_pivot = (square > 4.0 * variance) | in_f32 & amplified;
+            let far_pivot = square > 4.0 * variance;
+            let in_f32 = is_narrow::<P>() & (self.wide[channel] == 0);
             // Around a pivot of ordinary size, no square can underflow: a zero is a constant.
             let constant = (square == 0.0)
                 & (offset == 0.0)
@@ -263,8 +245,7 @@ impl Channels<'_> {
         let mut any_left = false;
         for channel in 0..len {
             let mean = center[channel];
-            let small = (mean * mean <= SMALL_CENTER * SMALL_CENTER * self.variance[channel])
-                & ((mean * gain[channel]).abs() <= SMALL_CENTER);
+            let small = mean * mean <= SMALL_CENTER * SMALL_CENTER * self.variance[channel];
             let less =
                 |term: f64, slope: f64| if small { canonical(term - mean * slope) } else { term };
             offset[channel] = less(offset[channel], gain[channel]);

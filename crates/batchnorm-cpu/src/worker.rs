@@ -3,7 +3,7 @@
 use std::ops::Range;
 use std::slice::{from_raw_parts, from_raw_parts_mut};
 
-use batchnorm_core::DType;
+use batchnorm_core::{DType, Derivative};
 
 use crate::backend::Recipe;
 use crate::job::Job;
@@ -164,7 +164,8 @@ impl<'a> Worker<'a> {
         let Sweep { job, step, group, space, .. } = self.sweep;
         let (from, to) = (space.coefficients, self.workspace.tables);
         let needs_z = *step == Step::Apply
-            || *step != Step::Moments && job.call.problem().activation().recomputes_input();
+            || *step != Step::Moments
+                && job.call.problem().activation().derivative() == Derivative::FromInput;
         let tables = [
             (true, from.center, to.center),
             (needs_z || *step == Step::GradApply, from.gain, to.gain),

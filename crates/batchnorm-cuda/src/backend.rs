@@ -54,6 +54,11 @@ unsafe impl Backend for Cuda {
 
     fn kernel(&self, problem: &Problem) -> Result<Box<dyn Kernel>> {
         let gpu = Gpu::of(problem.device()).map_err(|reason| reason.from_backend(NAME))?;
+        if !["identity", "relu", "relu6", "leaky_relu", "silu"]
+            .contains(&problem.activation().name())
+        {
+            return Err(Reason::Activation(problem.activation()).from_backend(NAME));
+        }
         let scheduler = Scheduler { problem, limits: &gpu.limits, tuning: &self.tuning };
         let launch = |lanes: Lanes| {
             let schedule = scheduler.best(lanes.count(problem.dtype()));

@@ -15,7 +15,7 @@ pub(crate) enum ActivationKind {
 }
 
 impl ActivationKind {
-    /// As [`Activation::gates_from_output`], and `gated` in `kernels/elements.cuh`.
+    /// As [`Activation::derivative`], and `gated` in `kernels/elements.cuh`.
     fn is_gated(self) -> bool {
         match self {
             Self::Relu | Self::Relu6 | Self::LeakyRelu => true,
@@ -57,6 +57,7 @@ impl Variant {
             Activation::Relu6 => ActivationKind::Relu6,
             Activation::LeakyRelu { .. } => ActivationKind::LeakyRelu,
             Activation::Silu => ActivationKind::Silu,
+            other => unreachable!("{other} is refused"),
         };
         let variant = Self {
             dtype: problem.dtype(),

@@ -3,7 +3,7 @@
 //! Every primitive of a program works in the one [`Working`] layout. Inputs in any other are first
 //! brought into scratch, and such outputs are delivered from there.
 
-use batchnorm_core::{Access, Activation, Arg, Pass, Problem, Result, SavedArray};
+use batchnorm_core::{Access, Activation, Arg, Derivative, Pass, Problem, Result, SavedArray};
 
 use crate::PrimitiveKey;
 use crate::key::{Operation, Tensor};
@@ -116,7 +116,7 @@ impl Composer<'_> {
             if workspace == Workspace::Attached { activation } else { Activation::Identity };
         let mut g = dy;
         if fused != activation {
-            let gate = match activation.gates_from_output() {
+            let gate = match activation.derivative() == Derivative::FromOutput {
                 true => self.input(Arg::Y)?,
                 false => self.recompute(x, statistics, scale)?,
             };

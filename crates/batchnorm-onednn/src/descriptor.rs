@@ -3,7 +3,7 @@
 use std::ffi::{CStr, c_char};
 use std::ptr::null;
 
-use batchnorm_core::{Access, Activation, DType, Error, Format, Pass, Reason, Result};
+use batchnorm_core::{Access, Activation, DType, Derivative, Error, Format, Pass, Reason, Result};
 use batchnorm_onednn_sys as sys;
 use sys::{DNNL_ARG_DIFF_DST as DY, DNNL_ARG_DIFF_SRC as DX, DNNL_ARG_DST as Y, DNNL_ARG_SRC as X};
 use sys::{DNNL_ARG_DIFF_SCALE as DSCALE, DNNL_ARG_DIFF_SHIFT as DSHIFT, DNNL_ARG_MEAN as MEAN};
@@ -59,7 +59,9 @@ impl Operation {
             Self::BatchNorm { .. } => &[X, MEAN, VARIANCE, SCALE, SHIFT, Y, WORKSPACE],
             Self::Add(_) => &[X, ADDEND, Y],
             Self::Activate(_) | Self::Reorder { .. } => &[X, Y],
-            Self::Gate(activation) if activation.gates_from_output() => &[Y, DY, DX],
+            Self::Gate(activation) if activation.derivative() == Derivative::FromOutput => {
+                &[Y, DY, DX]
+            }
             Self::Gate(_) => &[X, DY, DX],
         }
     }
@@ -226,6 +228,7 @@ impl From<Activation> for Eltwise {
             alpha,
             beta: 0.0,
         };
+        let smooth = |kind, alpha, beta| Self { forward: kind, backward: kind, alpha, beta };
         match activation {
             Activation::Identity => relu(1.0),
             Activation::Relu => relu(0.0),
@@ -237,12 +240,11 @@ impl From<Activation> for Eltwise {
                 alpha: 0.0,
                 beta: 6.0,
             },
-            Activation::Silu => Self {
-                forward: sys::dnnl_eltwise_swish,
-                backward: sys::dnnl_eltwise_swish,
-                alpha: 1.0,
-                beta: 0.0,
-            },
+            Activation::Silu => smooth(sys::dnnl_eltwise_swish, 1.0, 0.0),
+            Activation::Hardswish => smooth(sys::dnnl_eltwise_hardswish, 1.0 / 6.0, 0.5),
+            Activation::Gelu => smooth(sys::dnnl_eltwise_gelu_erf, 0.0, 0.0),
+            Activation::GeluTanh => smooth(sys::dnnl_eltwise_gelu_tanh, 0.0, 0.0),
+            Activation::Mish => smooth(sys::dnnl_eltwise_mish, 0.0, 0.0),
         }
     }
 }

@@ -1,6 +1,6 @@
 //! The forward and backward passes.
 
-use batchnorm::{Native, Op, Saved, SavedArray, SavedMut, SavedRef, Scalar, Tag};
+use batchnorm::{Derivative, Native, Op, Saved, SavedArray, SavedMut, SavedRef, Scalar, Tag};
 use pyo3::IntoPyObjectExt;
 use pyo3::prelude::*;
 
@@ -104,7 +104,7 @@ impl Context {
         } else {
             let Data { layout, dtype, .. } = &forward.operands.x;
             let mut arrays = Output::vector(SavedArray::COUNT * layout.channels(), dtype.param())?;
-            if forward.operands.activation.gates_from_output() {
+            if forward.operands.activation.derivative() == Derivative::FromOutput {
                 let op = forward.op()?.save(SavedMut::lent(arrays.buffer_mut()));
                 let bytes = self.0.plan(&op).or_raise()?.attachment_bytes();
                 attachment = (bytes > 0).then(|| Output::vector(bytes, Scalar::U8)).transpose()?;

@@ -1,7 +1,7 @@
 //! Backward against finite differences of the subject's own forward pass, which rests on no formula
 //! for the gradients.
 
-use batchnorm_core::{Activation, Arg, DType};
+use batchnorm_core::{Activation, Arg, DType, Derivative};
 
 use crate::inputs::Shard;
 use crate::launch::Arguments;
@@ -60,5 +60,6 @@ impl Trial<'_> {
 
 fn crosses_kink(activation: Activation, below: &[f64], above: &[f64]) -> bool {
     let side = |y: &f64| (*y > 0.0, *y < 6.0);
-    activation.gates_from_output() && !below.iter().map(side).eq(above.iter().map(side))
+    activation.derivative() == Derivative::FromOutput
+        && !below.iter().map(side).eq(above.iter().map(side))
 }

@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use batchnorm_core::{Access, Arg, DType, Momentum, Pass, Scalar};
+use batchnorm_core::{Access, Arg, DType, Derivative, Momentum, Pass, Scalar};
 
 use crate::array::Array;
 use crate::case::{Case, Handover, Mode};
@@ -51,9 +51,12 @@ impl<'a> Shard<'a> {
             Pass::Backward | Pass::FrozenBackward => vec![Scale, Dx, DResidual, DScale, DShift],
         };
         if pass.is_backward() {
-            inputs.extend(case.activation.gates_from_output().then_some(Y));
-            optional
-                .extend([Shift, Residual].iter().filter(|_| case.activation.recomputes_input()));
+            inputs.extend((case.activation.derivative() == Derivative::FromOutput).then_some(Y));
+            optional.extend(
+                [Shift, Residual]
+                    .iter()
+                    .filter(|_| case.activation.derivative() == Derivative::FromInput),
+            );
             optional.retain(|&arg| arg != Dx || !case.replaces_dy());
         } else if let Some((momentum, _)) = case.update.filter(|_| pass != Pass::Moments) {
             inputs.extend([RunningMean, RunningVariance]);

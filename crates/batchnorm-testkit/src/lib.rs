@@ -12,6 +12,7 @@
 //!
 //! An [`Audit`] compares one call's outputs with the f64 reference, and [`ordinary`] makes its inputs.
 
+mod activation;
 mod array;
 mod audit;
 mod beyond;

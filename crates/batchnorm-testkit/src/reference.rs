@@ -1,8 +1,9 @@
 //! Every pass on one channel, in pivoted and compensated f64.
 
-use batchnorm_core::{Access, Activation, Arg, DType, Estimator, Pass, Problem};
+use batchnorm_core::{Access, Arg, DType, Derivative, Estimator, Pass, Problem};
 
-use crate::contract::Expected;
+use crate::activation::{activate, gradient};
+use crate::contract::{Expected, Tolerance};
 
 /// What a running update needs that is not part of the problem.
 #[derive(Clone, Copy, Debug)]
@@ -85,7 +86,7 @@ impl Channel<'_> {
         let inverse = statistics.inverse_deviation(self.problem.epsilon());
         let scale = self.parameter(Arg::Scale).unwrap_or(1.0);
         let shift = self.parameter(Arg::Shift).unwrap_or(0.0);
-        let shift = Expected { value: shift, size: 1.0 + shift.abs() };
+        let shift = Expected { value: shift, size: scale.abs().max(1.0) + shift.abs() };
         let scaled = |&x: &f64| Expected::term(statistics.centre(x) * inverse * scale) + shift;
         let mut z: Vec<_> = x.iter().map(scaled).collect();
         if self.problem.has(Arg::Residual) {
@@ -157,25 +158,15 @@ impl Channel<'_> {
 
     /// `dy` times the activation's derivative.
     fn gated(&self, x: &[f64], statistics: &Statistics) -> Vec<Expected> {
+        let activation = self.problem.activation();
+        let at = match activation.derivative() {
+            Derivative::One => vec![Expected::ANY; x.len()],
+            Derivative::FromOutput => (self.read)(Arg::Y).into_iter().map(Expected::term).collect(),
+            Derivative::FromInput => self.before_activation(x, statistics),
+        };
+        let tolerance = Tolerance::CONTRACT.of(self.problem.dtype());
         let dy = (self.read)(Arg::Dy).into_iter();
-        let (top, slope) = match self.problem.activation() {
-            Activation::Identity => return dy.map(Expected::term).collect(),
-            Activation::Silu => {
-                let z = self.before_activation(x, statistics);
-                return dy.zip(z).map(|(dy, z)| silu_derivative(z) * dy).collect();
-            }
-            Activation::Relu => (f64::NAN, 0.0),
-            Activation::Relu6 => (6.0, 0.0),
-            Activation::LeakyRelu { slope } => (f64::NAN, slope),
-        };
-        let gate = |(dy, y): (f64, f64)| {
-            let g = dy * if (y <= 0.0) | (y >= top) { slope } else { 1.0 };
-            // PyTorch's own kernels differ on the side that a NaN is on, and a closed gate may
-            // select or multiply.
-            let closed_on_nan = g.is_nan() && slope == 0.0 && (y <= 0.0 || y >= top);
-            if y.is_nan() || closed_on_nan { Expected::ANY } else { Expected::term(g) }
-        };
-        dy.zip((self.read)(Arg::Y)).map(gate).collect()
+        dy.zip(at).map(|(dy, at)| gradient(activation, dy, at, tolerance)).collect()
     }
 
     fn parameter(&self, arg: Arg) -> Option<f64> {
@@ -238,23 +229,6 @@ impl Statistics {
             Expected::term(self.variance),
         ]
     }
-}
-
-fn activate(activation: Activation, z: f64) -> f64 {
-    match activation {
-        Activation::Identity => z,
-        Activation::Relu => z.clamp(0.0, f64::INFINITY),
-        Activation::Relu6 => z.clamp(0.0, 6.0),
-        Activation::LeakyRelu { slope } => z * if z > 0.0 { 1.0 } else { slope },
-        Activation::Silu => z / (1.0 + (-z).exp()),
-    }
-}
-
-fn silu_derivative(z: Expected) -> Expected {
-    let sigmoid = 1.0 / (1.0 + (-z.value).exp());
-    // An error in `z` comes through the second derivative: at most a half, and nothing far out.
-    let from_z = if z.value.abs() < 40.0 { 0.5 * z.size } else { 0.0 };
-    Expected { value: sigmoid * (1.0 + z.value * (1.0 - sigmoid)), size: 1.0 + from_z }
 }
 
 fn sum(terms: impl Iterator<Item = Expected>) -> Expected {

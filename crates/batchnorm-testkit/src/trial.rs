@@ -3,7 +3,7 @@
 use std::hash::{DefaultHasher, Hash, Hasher};
 use std::panic::{AssertUnwindSafe, catch_unwind};
 
-use batchnorm_core::{Access, Arg, Error, GradSums, Moments, Pass, Problem};
+use batchnorm_core::{Access, Arg, Derivative, Error, GradSums, Moments, Pass, Problem};
 use itertools::Itertools;
 
 use crate::case::{Case, GRADIENTS, Handover, Mode};
@@ -45,7 +45,7 @@ impl Trial<'_> {
             }
             _ => self.call(pass, &shard, &nothing),
         };
-        if self.case.activation.gates_from_output() {
+        if self.case.activation.derivative() == Derivative::FromOutput {
             let y = known.output(Arg::Y);
             // A fresh copy is in backward's layout, and has poison in its padding again.
             let y = shard.poisoned(Arg::Y).filled(|channel| y.read(channel));

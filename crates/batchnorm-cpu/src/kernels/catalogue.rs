@@ -88,6 +88,9 @@ fn traits(Choice { step, tile, mode, .. }: Choice) -> Traits {
         Activation::Relu6 => RELU6,
         Activation::LeakyRelu { .. } => LEAKY,
         Activation::Silu => SILU,
+        Activation::Hardswish | Activation::Gelu | Activation::GeluTanh | Activation::Mish => {
+            return ANY;
+        }
     };
     let flags = [
         (mode.gate_bits.is_some(), GATE_BITS),

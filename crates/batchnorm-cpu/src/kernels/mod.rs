@@ -1,6 +1,7 @@
 //! The SIMD kernels: four [steps], two families of loops around them, and the tile that they
 //! work on. They know nothing of layouts, threads or statistics.
 
+mod activations;
 mod catalogue;
 mod interleaved;
 mod planar;

@@ -1,9 +1,10 @@
 //! The formulas of the four steps, for one vector of values.
 
-use batchnorm_core::{Activation, Arg, DType, Element};
+use batchnorm_core::{Arg, DType, Element};
 
+use super::activations::{self, activate, on_unit_slope};
 use super::site::Site;
-use crate::simd::{Float, Mask, Math, Vector, two_to};
+use crate::simd::{Float, Math, Vector, two_to};
 
 /// What the steps know about each lane's channel. With `d = x - center`:
 ///
@@ -91,18 +92,9 @@ impl Map for Apply {
     ) {
         let z = before_activation(at, channel);
         if at.has_gate_bits() {
-            at.write_gate_bits(is_open(at.mode.activation, z, rounded_kinks::<S, F, T>(z)));
+            at.write_gate_bits(on_unit_slope(at.mode.activation, z, rounded_kinks::<S, F, T>(z)));
         }
-        let y = match at.mode.activation {
-            Activation::Identity => z,
-            Activation::Relu => z.max(0.0),
-            Activation::Relu6 => z.max(0.0).min(6.0),
-            Activation::LeakyRelu { slope } => {
-                z.exceeds(z.constant(0.0)).select(z, z * z.constant(slope))
-            }
-            Activation::Silu => z / inverse_sigmoid(z),
-        };
-        at.write(Arg::Y, y);
+        at.write(Arg::Y, activate(at.mode.activation, z));
     }
 }
 
@@ -166,36 +158,17 @@ fn gradient<S: Math<F>, F: Float, T: Element<Param = F>>(
     at: &Site<S, F, T>,
     channel: &Coefficients<Vector<S, F>>,
 ) -> Vector<S, F> {
-    let dy = at.read(Arg::Dy);
-    let where_shut = match at.mode.activation {
-        Activation::Identity => return dy,
-        Activation::Relu | Activation::Relu6 => dy.constant(0.0),
-        Activation::LeakyRelu { slope } => dy * dy.constant(slope),
-        Activation::Silu => {
-            let (z, one) = (before_activation(at, channel), dy.constant(1.0));
-            let s = one / inverse_sigmoid(z);
-            return dy * (s * z.mul_add(one - s, one));
-        }
-    };
-    let open = match at.has_gate_bits() {
-        true => at.read_gate_bits(),
-        false => is_open(at.mode.activation, at.read(Arg::Y), [0.0, 6.0]),
-    };
-    open.select(dy, where_shut)
-}
-
-/// The lanes that are NaN, or between `zero` and `six` on the unit-slope piece of a ReLU.
-#[inline(always)]
-fn is_open<S: Math<F>, F: Float>(
-    activation: Activation,
-    value: Vector<S, F>,
-    [zero, six]: [f64; 2],
-) -> Mask<S, F> {
-    let positive = value.exceeds(value.constant(zero));
-    match activation {
-        Activation::Relu6 => positive & value.constant(six).exceeds(value),
-        _ => positive,
-    }
+    activations::gradient(
+        at.mode.activation,
+        at.read(Arg::Dy),
+        #[inline(always)]
+        || before_activation(at, channel),
+        #[inline(always)]
+        || match at.has_gate_bits() {
+            true => at.read_gate_bits(),
+            false => on_unit_slope(at.mode.activation, at.read(Arg::Y), [0.0, 6.0]),
+        },
+    )
 }
 
 /// Where `z` starts to be stored as 0 and as 6, so that its gate is that of the `y` in memory.
@@ -207,9 +180,4 @@ fn rounded_kinks<S: Math<F>, F: Float, T: Element>(z: Vector<S, F>) -> [f64; 2] 
         DType::F32 | DType::F64 => 0.0,
     };
     [z.largest_stored_as_zero::<T>(), 6.0 - half_step]
-}
-
-#[inline(always)]
-fn inverse_sigmoid<S: Math<F>, F: Float>(z: Vector<S, F>) -> Vector<S, F> {
-    z.constant(1.0) + (z.constant(0.0) - z).exp()
 }

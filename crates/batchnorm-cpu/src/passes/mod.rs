@@ -216,7 +216,7 @@ impl<'a, P: Param> Group<'a, P> {
         let Job { recipe, call, samples, .. } = self.seat.job;
         let axis = recipe.tiling.geometry.channel_axis(Arg::X);
         per_channel!(self, 0..self.real, |channels| {
-            channels.widen_large_scales(self.input::<P>(Arg::Scale, 0));
+            channels.wide.fill(0);
             // SAFETY: the samples and the axis are this problem's.
             unsafe {
                 samples.take::<T>(

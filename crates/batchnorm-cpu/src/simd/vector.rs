@@ -75,6 +75,16 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
         Self { registers: each!(self.simd, mul_add(self, factor, addend)), ..self }
     }
 
+    /// The polynomial with these coefficients, the constant one first.
+    #[inline(always)]
+    pub(crate) fn polynomial(self, coefficients: &[f64]) -> Self {
+        let mut value = self.constant(coefficients[coefficients.len() - 1]);
+        for &coefficient in coefficients.iter().rev().skip(1) {
+            value = value.mul_add(self, self.constant(coefficient));
+        }
+        value
+    }
+
     /// Raises the lanes below `bound` to it. NaN stays.
     #[inline(always)]
     pub(crate) fn max(self, bound: f64) -> Self {
@@ -103,6 +113,13 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
     /// two below the largest `F`, and stops at the smallest normal one.
     #[inline(always)]
     pub(crate) fn exp(self) -> Self {
+        let bias = f64::from(if F::DTYPE == DType::F64 { f64::MAX_EXP } else { f32::MAX_EXP } - 1);
+        self.max((1.0 - bias) * LN_2).min((1.0 + bias) * LN_2).exp_in_range()
+    }
+
+    /// [`Self::exp`] in the lanes whose result is a normal number. The others hold anything.
+    #[inline(always)]
+    pub(crate) fn exp_in_range(self) -> Self {
         // ln 2 in two parts. The first is short, so that its product with an exponent is exact.
         const LN_2_HEAD: f64 = 0.693_359_375;
         const LN_2_TAIL: f64 = -2.121_944_400_546_905_8e-4;
@@ -110,12 +127,11 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
             DType::F64 => (f64::MANTISSA_DIGITS - 1, f64::from(f64::MAX_EXP - 1), 12),
             _ => (f32::MANTISSA_DIGITS - 1, f64::from(f32::MAX_EXP - 1), 6),
         };
-        let power = self.max((1.0 - bias) * LN_2).min((1.0 + bias) * LN_2);
         // Adding this rounds to a whole number, and leaves that plus the bias in the low bits.
         let rounder = self.constant((1u64 << fraction_bits) as f64 + bias);
-        let rounded = power.mul_add(self.constant(LOG2_E), rounder);
+        let rounded = self.mul_add(self.constant(LOG2_E), rounder);
         let exponent = rounded - rounder;
-        let rest = exponent.mul_add(self.constant(-LN_2_HEAD), power);
+        let rest = exponent.mul_add(self.constant(-LN_2_HEAD), self);
         let rest = exponent.mul_add(self.constant(-LN_2_TAIL), rest);
 
         // Two terms a step halve the chain of dependent instructions, which is what limits a kernel.

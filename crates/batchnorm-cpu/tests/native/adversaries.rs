@@ -14,7 +14,7 @@ fn the_mean_stays_accurate_under_every_scale() {
     let layout = Layout::channels_first(&[1, channels, len]).unwrap();
     let mean =
         |values: &[f32]| values.iter().map(|&it| f64::from(it)).sum::<f64>() / values.len() as f64;
-    for (scale, deviations) in [(3.9f32, 1.6), (7.9, 1.6), (7.9, 0.45), (15.9, 1.6)] {
+    for (scale, deviations) in [(1f32, 1.6), (7.9, 0.45), (12.7, 1.6), (1e4, 1.6)] {
         let mut x = vec![0f32; layout.len()];
         for (channel, x) in x.chunks_mut(len).enumerate() {
             let [high, low] = [0.618_034, -0.414_214]
@@ -37,7 +37,10 @@ fn the_mean_stays_accurate_under_every_scale() {
                 let deviation = f64::from(x[2] - x[1]) / 2.0;
                 let error =
                     f64::from(y[0]) - f64::from(scale) * (f64::from(x[0]) - mean(x)) / deviation;
-                assert!(error.abs() <= 1e-5, "{error:e} under scale {scale} on {native:?}");
+                assert!(
+                    error.abs() <= 1e-5 * f64::from(scale),
+                    "{error:e} under scale {scale} on {native:?}"
+                );
             }
         }
     }

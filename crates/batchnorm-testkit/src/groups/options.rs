@@ -1,7 +1,7 @@
 //! Each option in turn, on a small tensor of each kernel family.
 
 use batchnorm_core::Arg::*;
-use batchnorm_core::{Access, Activation, DType, Estimator, Momentum};
+use batchnorm_core::{Access, Activation, DType, Derivative, Estimator, Momentum};
 use itertools::{Itertools, iproduct, repeat_n};
 
 use super::ACTIVATIONS;
@@ -66,6 +66,20 @@ pub(super) fn epilogues() -> Vec<Case> {
             case.data(Scale, Cycle(&[1e-10, 1e-6, 1e-43, 1e-10, 1e-6]))
                 .data(Shift, Cycle(NEAR))
                 .hazard(Hazard::RoundedKink),
+        ]);
+    }
+
+    const SPREAD: &[f64] = &[3.0, -3.0, 0.0, 2.999, -2.999, 5.5, -6.5, 19.0, -21.0, 90.0, -1e4];
+    let from_input = |it: &Activation| it.derivative() == Derivative::FromInput;
+    for (case, dtype, activation) in
+        iproduct!(families("curve"), DType::ALL, Activation::ALL.into_iter().filter(from_input))
+    {
+        let case = case.dtype(dtype).activation(activation);
+        let flat = case.clone().data(Scale, Cycle(&[0.0])).data(Shift, Cycle(&[0.0]));
+        cases.extend([
+            flat.residual().data(Residual, Cycle(SPREAD)),
+            case.clone().mode(Mode::Given).residual(),
+            case.data(Scale, Normal.times(4.0)),
         ]);
     }
     cases
