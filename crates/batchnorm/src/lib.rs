@@ -46,10 +46,11 @@ mod tensor;
 #[cfg(feature = "ndarray")]
 pub use arrays::{ArrayInput, ArrayOutput};
 pub use batchnorm_core::{
-    Access, Activation, Arg, Backend, Buffer, BufferMut, CacheStats, DType, Device, Dy, Element,
-    Error, Estimator, Format, Grad, GradSums, Invalid, Layout, MAX_RANK, Moments, Momentum, Op,
-    Param, Pass, Plan, Preset, Problem, Reason, Refusal, Result, Running, Saved, SavedArray,
-    SavedMut, SavedRef, Scalar, Stored, Stream, SyncError, Tag, View, ViewMut, bf16, f16,
+    Access, Activation, Arg, Backend, Buffer, BufferMut, CacheStats, DType, Derivative, Device, Dy,
+    Element, Error, Estimator, Format, Grad, GradSums, Invalid, Layout, MAX_RANK, Moments,
+    Momentum, Op, Param, Pass, Plan, Preset, Problem, Reason, Refusal, Result, Running, Saved,
+    SavedArray, SavedMut, SavedRef, Scalar, Stored, Stream, SyncError, Tag, View, ViewMut, bf16,
+    f16,
 };
 pub use batchnorm_cpu::{Executor, Isa, Native, Rayon, Serial};
 #[cfg(feature = "onednn")]

@@ -2,72 +2,173 @@
 
 use std::f64::consts::{FRAC_2_SQRT_PI, SQRT_2};
 
-use batchnorm_core::{Activation, DType};
+use batchnorm_core::{Activation, DType, Derivative};
 
 use crate::simd::{Float, Mask, Math, Vector};
 
-/// `y`.
-#[inline(always)]
-pub(super) fn activate<S: Math<F>, F: Float>(
-    activation: Activation,
-    z: Vector<S, F>,
-) -> Vector<S, F> {
-    match activation {
-        Activation::Identity => z,
-        Activation::Relu => z.max(0.0),
-        Activation::Relu6 => z.max(0.0).min(6.0),
-        Activation::LeakyRelu { slope } => {
-            z.exceeds(z.constant(0.0)).select(z, z * z.constant(slope))
-        }
-        Activation::Silu => z / inverse_sigmoid(z),
-        Activation::Hardswish => z * z.polynomial(&[0.5, 1.0 / 6.0]).max(0.0).min(1.0),
-        Activation::Gelu => z * normal_distribution(z, 0.0),
-        Activation::GeluTanh => z / inverse_sigmoid(z * (z * z).polynomial(&GELU_LOGIT)),
-        Activation::Mish => {
-            let (_, excess) = mish_terms(z);
-            z * (excess / (excess + z.constant(2.0)))
-        }
-    }
+/// An activation as a type, so that a kernel holds no other's code. Its [`Activation::derivative`]
+/// says which of the methods backward uses.
+pub(super) trait Formula {
+    /// Which one it is, but for the value of a parameter.
+    const ACTIVATION: Option<Activation>;
+
+    /// `y`.
+    fn value<S: Math<F>, F: Float>(activation: Activation, z: Vector<S, F>) -> Vector<S, F>;
+
+    /// `dy` times the derivative at `z`.
+    fn gradient<S: Math<F>, F: Float>(
+        activation: Activation,
+        dy: Vector<S, F>,
+        z: Vector<S, F>,
+    ) -> Vector<S, F>;
 }
 
-/// `g`: `dy` times the derivative. It asks for `z`, or for the lanes on the [unit
-/// slope](on_unit_slope), as [`Activation::derivative`] says.
-#[inline(always)]
-pub(super) fn gradient<S: Math<F>, F: Float>(
-    activation: Activation,
-    dy: Vector<S, F>,
-    z: impl FnOnce() -> Vector<S, F>,
-    on_unit_slope: impl FnOnce() -> Mask<S, F>,
-) -> Vector<S, F> {
-    let (zero, one) = (dy.constant(0.0), dy.constant(1.0));
-    match activation {
-        Activation::Identity => dy,
-        Activation::Relu | Activation::Relu6 => on_unit_slope().select(dy, zero),
-        Activation::LeakyRelu { slope } => on_unit_slope().select(dy, dy * dy.constant(slope)),
-        Activation::Silu => {
-            let z = z();
+/// Defines a [`Formula`] for each activation, and `with_formula`, which finds it. A derivative that
+/// is read from `y` is 1 [on the unit slope](on_unit_slope), and has its formula for the rest.
+macro_rules! formulas {
+    ($(
+        $name:ident $(($parameter:ident))? {
+            value($z:ident) = $value:expr;
+            gradient($dy:ident, $at:pat) = $gradient:expr;
+        }
+    )*) => {
+        $(
+            pub(super) struct $name;
+
+            #[allow(unused_variables)]
+            impl Formula for $name {
+                const ACTIVATION: Option<Activation> = Some(Activation::$name $({ $parameter: 0.0 })?);
+
+                #[inline(always)]
+                fn value<S: Math<F>, F: Float>(activation: Activation, $z: Vector<S, F>) -> Vector<S, F> {
+                    $(let $parameter = $z.constant(parameter(activation));)?
+                    $value
+                }
+
+                #[inline(always)]
+                fn gradient<S: Math<F>, F: Float>(
+                    activation: Activation,
+                    $dy: Vector<S, F>,
+                    $at: Vector<S, F>,
+                ) -> Vector<S, F> {
+                    $(let $parameter = $dy.constant(parameter(activation));)?
+                    $gradient
+                }
+            }
+        )*
+
+        macro_rules! with_formula {
+            ($activation:expr, $formula:ident => $body:expr) => {
+                match $activation {
+                    $(Activation::$name { .. } => {
+                        type $formula = $name;
+                        $body
+                    })*
+                }
+            };
+        }
+    };
+}
+
+formulas! {
+    Identity {
+        value(z) = z;
+        gradient(dy, _) = dy;
+    }
+    Relu {
+        value(z) = z.max(0.0);
+        gradient(dy, _) = dy.constant(0.0);
+    }
+    Relu6 {
+        value(z) = z.max(0.0).min(6.0);
+        gradient(dy, _) = dy.constant(0.0);
+    }
+    LeakyRelu(slope) {
+        value(z) = z.exceeds(z.constant(0.0)).select(z, z * slope);
+        gradient(dy, _) = dy * slope;
+    }
+    Silu {
+        value(z) = z / inverse_sigmoid(z);
+        gradient(dy, z) = {
+            let one = z.constant(1.0);
             let s = one / inverse_sigmoid(z);
             dy * (s * z.mul_add(one - s, one))
-        }
-        Activation::Hardswish => {
-            let z = z();
-            let curved = dy * z.polynomial(&[0.5, 1.0 / 3.0]);
-            z.exceeds(z.constant(-3.0)).select(z.constant(3.0).exceeds(z).select(curved, dy), zero)
-        }
-        Activation::Gelu => dy * normal_distribution(z(), FRAC_2_SQRT_PI / SQRT_2 / 2.0),
-        Activation::GeluTanh => {
-            let z = z().max(-FLAT).min(FLAT);
+        };
+    }
+    Hardswish {
+        value(z) = z * z.polynomial(&[0.5, 1.0 / 6.0]).max(0.0).min(1.0);
+        gradient(dy, z) = {
+            let above = z.constant(3.0).exceeds(z).select(dy * z.polynomial(&[0.5, 1.0 / 3.0]), dy);
+            z.exceeds(z.constant(-3.0)).select(above, z.constant(0.0))
+        };
+    }
+    Gelu {
+        value(z) = z * normal_distribution(z, 0.0);
+        gradient(dy, z) = dy * normal_distribution(z, FRAC_2_SQRT_PI / SQRT_2 / 2.0);
+    }
+    GeluTanh {
+        value(z) = z / inverse_sigmoid(z * (z * z).polynomial(&GELU_LOGIT));
+        gradient(dy, z) = {
+            let (z, one) = (z.max(-FLAT).min(FLAT), z.constant(1.0));
             let (square, [linear, cubic]) = (z * z, GELU_LOGIT);
             let s = one / inverse_sigmoid(z * square.polynomial(&GELU_LOGIT));
             dy * (s * (z * square.polynomial(&[linear, 3.0 * cubic])).mul_add(one - s, one))
-        }
-        Activation::Mish => {
-            let z = z().max(-2.0 * FLAT).min(FLAT);
-            let (e, excess) = mish_terms(z);
-            let inverse = one / (excess + z.constant(2.0));
-            dy * (inverse * (z * z.constant(4.0) * e.mul_add(e, e)).mul_add(inverse, excess))
-        }
+        };
     }
+    Mish {
+        value(z) = {
+            let excess = mish_excess(z.min(FLAT).exp());
+            z * (excess / (excess + z.constant(2.0)))
+        };
+        gradient(dy, z) = {
+            let z = z.max(-2.0 * FLAT).min(FLAT);
+            let e = z.exp_in_range();
+            let excess = mish_excess(e);
+            let inverse = z.constant(1.0) / (excess + z.constant(2.0));
+            dy * (inverse * (z * z.constant(4.0) * e.mul_add(e, e)).mul_add(inverse, excess))
+        };
+    }
+}
+
+/// Whichever activation the call has. The long formulas are called, and so compiled only once.
+pub(super) struct Any;
+
+/// `$body` for the formula of `$activation`.
+macro_rules! dispatch {
+    ($activation:expr, $vector:expr, $formula:ident => $body:expr) => {
+        with_formula!($activation, $formula => match const { is_long($formula::ACTIVATION) } {
+            true => $vector.simd().out_of_line(#[inline(always)] move || $body),
+            false => $body,
+        })
+    };
+}
+
+/// Whether a formula is much of a kernel's work.
+pub(super) const fn is_long(activation: Option<Activation>) -> bool {
+    matches!(activation, Some(it) if matches!(it.derivative(), Derivative::FromInput))
+}
+
+impl Formula for Any {
+    const ACTIVATION: Option<Activation> = None;
+
+    #[inline(always)]
+    fn value<S: Math<F>, F: Float>(activation: Activation, z: Vector<S, F>) -> Vector<S, F> {
+        dispatch!(activation, z, A => A::value(activation, z))
+    }
+
+    #[inline(always)]
+    fn gradient<S: Math<F>, F: Float>(
+        activation: Activation,
+        dy: Vector<S, F>,
+        z: Vector<S, F>,
+    ) -> Vector<S, F> {
+        dispatch!(activation, z, A => A::gradient(activation, dy, z))
+    }
+}
+
+#[inline(always)]
+pub(super) fn parameter(activation: Activation) -> f64 {
+    if let Activation::LeakyRelu { slope } = activation { slope } else { 0.0 }
 }
 
 /// The lanes that are NaN, or between `zero` and `six` on the unit-slope piece of a ReLU.
@@ -96,11 +197,10 @@ fn inverse_sigmoid<S: Math<F>, F: Float>(z: Vector<S, F>) -> Vector<S, F> {
     z.constant(1.0) + (z.constant(0.0) - z).exp()
 }
 
-/// `e = exp(z)` and `n = (1 + e)² - 1`, with which Mish is `z × n / (n + 2)`.
+/// `n = (1 + e)² - 1`. For `e = exp(z)`, Mish is `z × n / (n + 2)`.
 #[inline(always)]
-fn mish_terms<S: Math<F>, F: Float>(z: Vector<S, F>) -> (Vector<S, F>, Vector<S, F>) {
-    let e = z.min(FLAT).exp();
-    (e, e * (e + z.constant(2.0)))
+fn mish_excess<S: Math<F>, F: Float>(e: Vector<S, F>) -> Vector<S, F> {
+    e * (e + e.constant(2.0))
 }
 
 /// `Φ(z) + density × z × exp(-z² / 2)`.

@@ -6,9 +6,10 @@ use std::marker::PhantomData;
 
 use batchnorm_core::{Activation, Arg, DType, Element, PerTensor};
 
+use super::activations::{self, Any, Formula, is_long, parameter};
 use super::is_bound_by_arithmetic;
 use super::{Family, KernelFn, Mode, Operand, Step, Store, Tile, interleaved, planar, steps};
-use crate::simd::{Float, Math, Registers};
+use crate::simd::{Float, Math};
 
 /// One kernel, for an instruction set to compile with its features enabled.
 pub(crate) trait Body<F: Float> {
@@ -43,27 +44,28 @@ pub(crate) struct Choice<'a> {
 type Traits = u16;
 
 const PLAIN: Traits = 0;
-const RELU: Traits = 1 << 0;
-const RELU6: Traits = 1 << 1;
-const LEAKY: Traits = 1 << 2;
-const SILU: Traits = 1 << 3;
-const GATE_BITS: Traits = 1 << 4;
-const RESIDUAL: Traits = 1 << 5;
-const PADDED: Traits = 1 << 6;
-const FROZEN: Traits = 1 << 7;
-const DRESIDUAL: Traits = 1 << 8;
-const UNCENTERED: Traits = 1 << 9;
-/// Any call at all.
-const ANY: Traits = Traits::MAX;
+const GATE_BITS: Traits = 1 << 0;
+const RESIDUAL: Traits = 1 << 1;
+const PADDED: Traits = 1 << 2;
+const FROZEN: Traits = 1 << 3;
+const DRESIDUAL: Traits = 1 << 4;
+const UNCENTERED: Traits = 1 << 5;
+/// A call that only the general kernel takes.
+const UNCOMMON: Traits = 1 << 6;
 
-/// Whether the copy with these traits repays compiling for `T`. Those for f64 mostly wait for memory.
-const fn is_compiled<T>(traits: Traits) -> bool {
-    size_of::<T>() < 8 || traits & (RELU6 | LEAKY | SILU | FROZEN | PADDED) == 0
+/// Whether a copy repays compiling for `T`. Kernels for f64 mostly wait for memory.
+const fn is_compiled<A: Formula, T>(traits: Traits) -> bool {
+    size_of::<T>() < 8
+        || matches!(A::ACTIVATION, Some(Activation::Identity | Activation::Relu))
+            && traits & (FROZEN | PADDED) == 0
 }
 
 /// Whether it has a twin that is [`UNCENTERED`]: where that is a good part of what limits it.
-const fn has_twin<T: Element>(step: Step, traits: Traits) -> bool {
-    is_bound_by_arithmetic(T::DTYPE) && !step.reduces() && traits & (SILU | FROZEN) == 0
+const fn has_twin<A: Formula, T: Element>(step: Step, traits: Traits) -> bool {
+    is_bound_by_arithmetic(T::DTYPE)
+        && !step.reduces()
+        && traits & FROZEN == 0
+        && !is_long(A::ACTIVATION)
 }
 
 fn traits(Choice { step, tile, mode, .. }: Choice) -> Traits {
@@ -80,25 +82,15 @@ fn traits(Choice { step, tile, mode, .. }: Choice) -> Traits {
     let [dx, dresidual] = [Arg::Dx, Arg::DResidual].map(|tensor| mode.stores[tensor]);
     let lopsided = dresidual.wanted && (!dx.wanted || dresidual.stream != dx.stream);
     if lopsided || Arg::TENSORS.into_iter().any(uncommon) {
-        return ANY;
+        return UNCOMMON;
     }
-    let activation = match mode.activation {
-        Activation::Identity => PLAIN,
-        Activation::Relu => RELU,
-        Activation::Relu6 => RELU6,
-        Activation::LeakyRelu { .. } => LEAKY,
-        Activation::Silu => SILU,
-        Activation::Hardswish | Activation::Gelu | Activation::GeluTanh | Activation::Mish => {
-            return ANY;
-        }
-    };
     let flags = [
         (mode.gate_bits.is_some(), GATE_BITS),
         (mode.residual, RESIDUAL),
         (dresidual.wanted, DRESIDUAL),
         (mode.frozen, FROZEN),
     ];
-    flags.into_iter().filter(|&(has, _)| has).fold(activation | padded, |all, (_, flag)| all | flag)
+    flags.into_iter().filter(|&(has, _)| has).fold(padded, |all, (_, flag)| all | flag)
 }
 
 /// The tile and mode of a call that has exactly these traits, with what follows from that as
@@ -108,10 +100,10 @@ fn traits(Choice { step, tile, mode, .. }: Choice) -> Traits {
 ///
 /// The call must have the traits.
 #[inline(always)]
-unsafe fn specialised(traits: Traits, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
-    if traits == ANY {
+unsafe fn specialised<A: Formula>(traits: Traits, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
+    let Some(activation) = A::ACTIVATION else {
         return (*tile, Mode { centers_are_zero: false, ..*mode });
-    }
+    };
     let has = |flag: Traits| traits & flag != 0;
     let operands = PerTensor::from_fn(|arg| {
         let (own, x) = (tile.operands[arg], tile.operands[Arg::X]);
@@ -123,14 +115,12 @@ unsafe fn specialised(traits: Traits, tile: &Tile, mode: &Mode) -> (Tile, Mode) 
         accumulate: false,
         stream: mode.stores[if arg == Arg::DResidual { Arg::Dx } else { arg }].stream,
     };
-    let slope = if let Activation::LeakyRelu { slope } = mode.activation { slope } else { 0.0 };
     let mode = Mode {
-        activation: match traits & (RELU | RELU6 | LEAKY | SILU) {
-            RELU => Activation::Relu,
-            RELU6 => Activation::Relu6,
-            LEAKY => Activation::LeakyRelu { slope },
-            SILU => Activation::Silu,
-            _ => Activation::Identity,
+        activation: match activation {
+            Activation::LeakyRelu { .. } => {
+                Activation::LeakyRelu { slope: parameter(mode.activation) }
+            }
+            _ => activation,
         },
         residual: has(RESIDUAL),
         frozen: has(FROZEN),
@@ -145,90 +135,103 @@ unsafe fn specialised(traits: Traits, tile: &Tile, mode: &Mode) -> (Tile, Mode) 
     (Tile { operands, ..*tile }, mode)
 }
 
-/// Runs a kernel. The commonest that round `y` to bf16 do not ask for each vector how the CPU can.
-#[inline(always)]
-fn with_constants<const TRAITS: Traits, S: Registers, T: Element>(
-    simd: S,
-    step: Step,
-    kernel: impl Fn(S),
-) {
-    let is_common =
-        const { matches!(T::DTYPE, DType::BF16) && TRAITS != ANY && TRAITS & UNCENTERED != 0 };
-    if is_common && step == Step::Apply { simd.knowing_bf16(kernel) } else { kernel(simd) }
-}
+struct Instance<Step, const PLANAR: bool, const TRAITS: Traits, T>(PhantomData<(Step, T)>);
 
-macro_rules! kernels {
-    ($($step:ident by $walk:ident: $($traits:expr),*;)*) => {
+macro_rules! bodies {
+    ($($step:ident by $walk:ident,)*) => {
         $(
-            impl<const PLANAR: bool, const TRAITS: Traits, F: Float, T: Element<Param = F>> Body<F>
-                for Instance<steps::$step, PLANAR, TRAITS, T>
+            impl<A: Formula, const PLANAR: bool, const TRAITS: Traits, F: Float, T: Element<Param = F>> Body<F>
+                for Instance<steps::$step<A>, PLANAR, TRAITS, T>
             {
                 #[inline(always)]
                 unsafe fn run<S: Math<F>>(simd: S, tile: &Tile, mode: &Mode) {
-                    // SAFETY: the caller's.
-                    let (tile, mode) = unsafe { specialised(TRAITS, tile, mode) };
-                    with_constants::<TRAITS, S, T>(
-                        simd,
-                        Step::$step,
+                    // SAFETY: `select` chose this copy for the call's traits.
+                    let (tile, mode) = unsafe { specialised::<A>(TRAITS, tile, mode) };
+                    let kernel = std::convert::identity(
                         #[inline(always)]
-                        // SAFETY: the caller's.
+                        // SAFETY: the tile is still valid for the mode.
                         |simd| unsafe {
                             if PLANAR {
-                                planar::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
+                                planar::$walk::<steps::$step<A>, S, F, T>(simd, &tile, &mode)
                             } else {
-                                interleaved::$walk::<steps::$step, S, F, T>(simd, &tile, &mode)
+                                interleaved::$walk::<steps::$step<A>, S, F, T>(simd, &tile, &mode)
                             }
                         },
                     );
+                    // The commonest that round `y` to bf16 do not ask for each vector how the CPU can.
+                    if const { matches!((Step::$step, T::DTYPE, TRAITS & UNCENTERED), (Step::Apply, DType::BF16, UNCENTERED)) } {
+                        simd.knowing_bf16(kernel)
+                    } else {
+                        kernel(simd)
+                    }
                 }
             }
         )*
+    };
+}
 
+bodies! {
+    Moments by reduce,
+    Apply by map,
+    GradSums by reduce,
+    GradApply by map,
+}
+
+macro_rules! catalogue {
+    ($($activation:ident: $($step:ident [$($traits:expr),*]),*;)*) => {
         /// The kernel for data of type `T`.
         pub(crate) fn select<I: Target, F: Float, T: Element<Param = F>>(choice: Choice) -> KernelFn
         where
             I::Simd: Math<F>,
         {
             macro_rules! entry {
-                ($kind:ident, $set:expr) => {
+                ($kind:ident, $formula:ty, $set:expr) => {
                     match choice.family {
-                        Family::Planar => I::entry::<F, Instance<steps::$kind, true, { $set }, T>>(),
-                        Family::Interleaved => I::entry::<F, Instance<steps::$kind, false, { $set }, T>>(),
+                        Family::Planar => I::entry::<F, Instance<steps::$kind<$formula>, true, { $set }, T>>(),
+                        Family::Interleaved => I::entry::<F, Instance<steps::$kind<$formula>, false, { $set }, T>>(),
                     }
                 };
             }
             // Behind a constant, the copies are not even compiled where they are not wanted.
             if const { I::SPECIALISED } {
-                match (choice.step, traits(choice)) {
-                    $($((Step::$step, found) if found == $traits => {
-                        if const { has_twin::<T>(Step::$step, $traits) } {
-                            if choice.mode.centers_are_zero {
-                                return entry!($step, $traits | UNCENTERED);
+                let found = (choice.step, traits(choice));
+                match if choice.step == Step::Moments { Activation::Identity } else { choice.mode.activation } {
+                    $(Activation::$activation { .. } => {
+                        type A = activations::$activation;
+                        $($(if const { is_compiled::<A, T>($traits) } {
+                            if found == (Step::$step, $traits) {
+                                if const { has_twin::<A, T>(Step::$step, $traits) } {
+                                    if choice.mode.centers_are_zero {
+                                        return entry!($step, A, $traits | UNCENTERED);
+                                    }
+                                }
+                                return entry!($step, A, $traits);
                             }
-                        }
-                        if const { is_compiled::<T>($traits) } {
-                            return entry!($step, $traits);
-                        }
-                    })*)*
-                    _ => {}
+                        })*)*
+                    })*
                 }
             }
             match choice.step {
-                $(Step::$step => entry!($step, ANY),)*
+                Step::Moments => entry!(Moments, Any, UNCOMMON),
+                Step::Apply => entry!(Apply, Any, UNCOMMON),
+                Step::GradSums => entry!(GradSums, Any, UNCOMMON),
+                Step::GradApply => entry!(GradApply, Any, UNCOMMON),
             }
         }
     };
 }
 
-struct Instance<Step, const PLANAR: bool, const TRAITS: Traits, T>(PhantomData<(Step, T)>);
-
-kernels! {
-    Moments by reduce: PLAIN, PADDED;
-    Apply by map: PLAIN, PADDED, RELU, RELU | RESIDUAL, RELU | GATE_BITS, RELU | GATE_BITS | RESIDUAL,
-        RELU | GATE_BITS | PADDED, RELU6, RELU6 | GATE_BITS, LEAKY, LEAKY | GATE_BITS, SILU;
-    GradSums by reduce: PLAIN, PADDED, RELU, RELU | GATE_BITS, RELU | GATE_BITS | PADDED,
-        RELU6 | GATE_BITS, LEAKY | GATE_BITS, SILU;
-    GradApply by map: PLAIN, PADDED, RELU, RELU | GATE_BITS, RELU | GATE_BITS | DRESIDUAL,
-        RELU | GATE_BITS | PADDED, RELU6 | GATE_BITS, LEAKY | GATE_BITS, SILU, FROZEN, FROZEN | RELU,
-        FROZEN | RELU | DRESIDUAL;
+catalogue! {
+    Identity: Moments [PLAIN, PADDED], Apply [PLAIN, PADDED], GradSums [PLAIN, PADDED],
+        GradApply [PLAIN, PADDED, FROZEN];
+    Relu: Apply [PLAIN, RESIDUAL, GATE_BITS, GATE_BITS | RESIDUAL, GATE_BITS | PADDED],
+        GradSums [PLAIN, GATE_BITS, GATE_BITS | PADDED],
+        GradApply [PLAIN, GATE_BITS, GATE_BITS | DRESIDUAL, GATE_BITS | PADDED, FROZEN, FROZEN | DRESIDUAL];
+    Relu6: Apply [PLAIN, GATE_BITS], GradSums [GATE_BITS], GradApply [GATE_BITS];
+    LeakyRelu: Apply [PLAIN, GATE_BITS], GradSums [GATE_BITS], GradApply [GATE_BITS];
+    Silu: Apply [PLAIN], GradSums [PLAIN], GradApply [PLAIN];
+    Hardswish: Apply [PLAIN], GradSums [PLAIN], GradApply [PLAIN];
+    Gelu: Apply [PLAIN], GradSums [PLAIN], GradApply [PLAIN];
+    GeluTanh: Apply [PLAIN], GradSums [PLAIN], GradApply [PLAIN];
+    Mish: Apply [PLAIN], GradSums [PLAIN], GradApply [PLAIN];
 }

@@ -1,8 +1,10 @@
 //! The formulas of the four steps, for one vector of values.
 
-use batchnorm_core::{Arg, DType, Element};
+use std::marker::PhantomData;
 
-use super::activations::{self, activate, on_unit_slope};
+use batchnorm_core::{Arg, DType, Derivative, Element};
+
+use super::activations::{Formula, on_unit_slope};
 use super::site::Site;
 use crate::simd::{Float, Math, Vector, two_to};
 
@@ -69,12 +71,12 @@ pub(super) trait Map {
     );
 }
 
-pub(super) struct Moments;
-pub(super) struct Apply;
-pub(super) struct GradSums;
-pub(super) struct GradApply;
+pub(super) struct Moments<A>(PhantomData<A>);
+pub(super) struct Apply<A>(PhantomData<A>);
+pub(super) struct GradSums<A>(PhantomData<A>);
+pub(super) struct GradApply<A>(PhantomData<A>);
 
-impl Reduce for Moments {
+impl<A: Formula> Reduce for Moments<A> {
     #[inline(always)]
     fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
         at: &Site<S, F, T>,
@@ -84,7 +86,7 @@ impl Reduce for Moments {
     }
 }
 
-impl Map for Apply {
+impl<A: Formula> Map for Apply<A> {
     #[inline(always)]
     fn write<S: Math<F>, F: Float, T: Element<Param = F>>(
         at: &Site<S, F, T>,
@@ -94,27 +96,27 @@ impl Map for Apply {
         if at.has_gate_bits() {
             at.write_gate_bits(on_unit_slope(at.mode.activation, z, rounded_kinks::<S, F, T>(z)));
         }
-        at.write(Arg::Y, activate(at.mode.activation, z));
+        at.write(Arg::Y, A::value(at.mode.activation, z));
     }
 }
 
-impl Reduce for GradSums {
+impl<A: Formula> Reduce for GradSums<A> {
     #[inline(always)]
     fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
         at: &Site<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) -> [Vector<S, F>; 2] {
-        [gradient(at, channel), at.read(Arg::X) - channel.center]
+        [gradient::<A, S, F, T>(at, channel), at.read(Arg::X) - channel.center]
     }
 }
 
-impl Map for GradApply {
+impl<A: Formula> Map for GradApply<A> {
     #[inline(always)]
     fn write<S: Math<F>, F: Float, T: Element<Param = F>>(
         at: &Site<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) {
-        let g = gradient(at, channel);
+        let g = gradient::<A, S, F, T>(at, channel);
         let dx = if at.mode.frozen {
             g * channel.gain
         } else {
@@ -154,21 +156,21 @@ fn before_activation<S: Math<F>, F: Float, T: Element<Param = F>>(
 
 /// `g`: `dy` times the activation's derivative.
 #[inline(always)]
-fn gradient<S: Math<F>, F: Float, T: Element<Param = F>>(
+fn gradient<A: Formula, S: Math<F>, F: Float, T: Element<Param = F>>(
     at: &Site<S, F, T>,
     channel: &Coefficients<Vector<S, F>>,
 ) -> Vector<S, F> {
-    activations::gradient(
-        at.mode.activation,
-        at.read(Arg::Dy),
-        #[inline(always)]
-        || before_activation(at, channel),
-        #[inline(always)]
-        || match at.has_gate_bits() {
-            true => at.read_gate_bits(),
-            false => on_unit_slope(at.mode.activation, at.read(Arg::Y), [0.0, 6.0]),
-        },
-    )
+    let (activation, dy) = (at.mode.activation, at.read(Arg::Dy));
+    let derivative = activation.derivative();
+    let z = if derivative == Derivative::FromInput { before_activation(at, channel) } else { dy };
+    let g = A::gradient(activation, dy, z);
+    match derivative {
+        Derivative::One | Derivative::FromInput => g,
+        Derivative::FromOutput if at.has_gate_bits() => at.read_gate_bits().select(dy, g),
+        Derivative::FromOutput => {
+            on_unit_slope(activation, at.read(Arg::Y), [0.0, 6.0]).select(dy, g)
+        }
+    }
 }
 
 /// Where `z` starts to be stored as 0 and as 6, so that its gate is that of the `y` in memory.

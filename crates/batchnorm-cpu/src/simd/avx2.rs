@@ -49,6 +49,8 @@ const SWAP_MIDDLE: i32 = 0b11_01_10_00;
 impl Registers for Avx2 {
     type Raw = __m256i;
 
+    out_of_line!("avx2,fma,f16c");
+
     #[inline(always)]
     unsafe fn load_first(self, from: *const u8, bytes: usize) -> __m256i {
         // SAFETY: the caller's; masked lanes are not accessed.

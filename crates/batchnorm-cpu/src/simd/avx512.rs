@@ -67,6 +67,8 @@ unsafe fn convert_to_bf16([low, high]: [__m512i; 2]) -> __m512i {
 impl Registers for Avx512 {
     type Raw = __m512i;
 
+    out_of_line!("avx512f,avx512bw,avx512dq,avx512vl");
+
     #[inline(always)]
     unsafe fn store_halves(self, to: *mut u8, raw: __m512i) {
         // SAFETY: the caller's.

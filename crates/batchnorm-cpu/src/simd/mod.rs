@@ -55,6 +55,25 @@ macro_rules! math {
     };
 }
 
+/// Implements [`Registers::out_of_line`] for instructions beyond the architecture's baseline.
+#[cfg(target_arch = "x86_64")]
+macro_rules! out_of_line {
+    ($features:literal) => {
+        #[inline(always)]
+        fn out_of_line<R>(self, work: impl FnOnce() -> R) -> R {
+            // Cold, so that a loop which never comes here keeps its numbers in registers.
+            #[cold]
+            #[inline(never)]
+            #[target_feature(enable = $features)]
+            fn call<R>(work: impl FnOnce() -> R) -> R {
+                work()
+            }
+            // SAFETY: `self` proves the instruction set.
+            unsafe { call(work) }
+        }
+    };
+}
+
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -78,6 +97,12 @@ pub(crate) const STREAM_ALIGN: usize = 16;
 pub(crate) trait Registers: Copy {
     /// One register's bytes.
     type Raw: Pod;
+
+    /// Calls `work`, which must be `#[inline(always)]`, as a function that has these instructions.
+    #[inline(never)]
+    fn out_of_line<R>(self, work: impl FnOnce() -> R) -> R {
+        work()
+    }
 
     #[inline(always)]
     unsafe fn load(self, from: *const u8) -> Self::Raw {

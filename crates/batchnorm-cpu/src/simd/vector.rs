@@ -63,6 +63,11 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
         Self { simd, registers: [simd.splat(F::from_f64(value)); 2] }
     }
 
+    #[inline(always)]
+    pub(crate) fn simd(self) -> S {
+        self.simd
+    }
+
     /// `value` in every lane of a vector of this kind.
     #[inline(always)]
     pub(crate) fn constant(self, value: f64) -> Self {

@@ -3,7 +3,12 @@ use batchnorm_testkit::{Group, Subject};
 
 fn conforms(isa: Isa) {
     match Native::new().with_isa(isa) {
-        Ok(native) => Subject::new(&native).run(Group::DEFAULT).assert_passed(),
+        Ok(native) => {
+            let report = Subject::new(&native).run(Group::DEFAULT);
+            report.assert_passed();
+            // To compare two versions that should give the same bits.
+            println!("{isa} digest: {:016x}", report.digest);
+        }
         Err(error) => batchnorm_testkit::skip(format_args!("the {isa} kernels: {error}")),
     }
 }
