@@ -22,6 +22,20 @@ pub struct CheckpointError {
 pub enum CheckpointFault {
     #[error(transparent)]
     Io(#[from] std::io::Error),
+    #[error("it is not a regular file")]
+    NotAFile,
+    #[error("it is read-only")]
+    ReadOnly,
+    #[error(
+        "saving would lose {count} of the file's tensors, such as `{key}`: \
+         use `Checkpoint::update` to change layers in a model's file, or save to another path"
+    )]
+    WouldLose { count: usize, key: String },
+    #[error(
+        "saving would replace a file whose contents are unknown ({cause}): \
+         remove it, or save to another path"
+    )]
+    WouldReplace { cause: Box<CheckpointFault> },
     #[error("not a safetensors file: {why}")]
     Format { why: String },
     #[error("the file is truncated: it needs {expected} bytes, and has {actual}")]
@@ -38,10 +52,18 @@ pub enum CheckpointFault {
     Shape { key: String, expected: Vec<usize>, actual: Vec<usize> },
     #[error("`{key}` must hold floating-point values, got {actual}")]
     Type { key: String, actual: String },
+    #[error("`{key}` is stored as {actual}, and only F64, F32, F16 and BF16 can be written")]
+    Unwritable { key: String, actual: String },
     #[error("`{key}` must be {expected}, got {actual:e} at index {index}")]
     Value { key: String, index: usize, expected: &'static str, actual: f64 },
     #[error("`{key}`: {cause}")]
     State { key: String, cause: Invalid },
+}
+
+impl CheckpointFault {
+    pub(super) fn format(why: impl ToString) -> Self {
+        Self::Format { why: why.to_string() }
+    }
 }
 
 /// Does some work on a file, and names the file in its error.

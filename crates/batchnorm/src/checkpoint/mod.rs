@@ -1,9 +1,12 @@
 //! Layers in safetensors files.
 
+mod destination;
+mod entries;
 mod error;
 mod names;
 mod read;
-mod write;
+mod save;
+mod update;
 
 pub use error::{CheckpointError, CheckpointFault};
 pub use names::Names;

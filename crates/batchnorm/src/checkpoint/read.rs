@@ -1,6 +1,6 @@
 //! Reading a few tensors of a file that may hold a whole model.
 
-use std::fs::File;
+use std::fs::{self, File};
 use std::io::{Read, Seek, SeekFrom};
 use std::path::{Path, PathBuf};
 use std::sync::{Mutex, PoisonError};
@@ -33,23 +33,28 @@ const MAX_HEADER_BYTES: u64 = 100_000_000;
 #[derive(Debug)]
 pub struct Checkpoint {
     path: PathBuf,
-    file: Mutex<File>,
-    header: Metadata,
-    data_start: u64,
+    pub(super) file: Mutex<File>,
+    pub(super) header: Metadata,
+    pub(super) data_start: u64,
 }
 
 impl Checkpoint {
     /// Opens a file, and checks that it is whole.
     pub fn open(path: impl AsRef<Path>) -> Result<Self, CheckpointError> {
         let path = path.as_ref();
-        at(path, || {
-            let mut file = File::open(path)?;
-            let (header, data_start) = read_header(&mut file)?;
-            match header.metadata().as_ref().and_then(|entries| entries.get(VERSION_KEY)) {
-                Some(actual) if actual != VERSION => Err(Fault::Version { actual: actual.clone() }),
-                _ => Ok(Self { path: path.to_owned(), file: file.into(), header, data_start }),
-            }
+        // Asked first, because opening a pipe would wait for a writer.
+        at(path, || match fs::metadata(path)?.is_file() {
+            true => Self::of(File::open(path)?, path),
+            false => Err(Fault::NotAFile),
         })
+    }
+
+    pub(super) fn of(mut file: File, path: &Path) -> Result<Self, Fault> {
+        let (header, data_start) = read_header(&mut file)?;
+        match header.metadata().as_ref().and_then(|entries| entries.get(VERSION_KEY)) {
+            Some(actual) if actual != VERSION => Err(Fault::Version { actual: actual.clone() }),
+            _ => Ok(Self { path: path.to_owned(), file: file.into(), header, data_start }),
+        }
     }
 
     /// The keys of its tensors, in the order of the file.
@@ -88,7 +93,7 @@ impl Checkpoint {
     ) -> Result<BatchNorm<P>, Fault> {
         let (keys, old) = (names.keys(prefix), like.arrays());
         let array = |index: usize| self.array(&keys[index], old[index].map(|old| len(old.len())));
-        let fixes_gamma = names == Names::MXNET && like.scale.is_none();
+        let fixes_gamma = names.stores_unused_scale() && like.scale.is_none();
         let (scale, shift) = (if fixes_gamma { None } else { array(0)? }, array(1)?);
         let batches = self.batches(names.batches_key(prefix))?;
         let running = Option::zip(array(2)?, array(3)?).map(|(mean, variance)| RunningStatistics {
@@ -101,7 +106,7 @@ impl Checkpoint {
         Ok(loaded)
     }
 
-    fn info(&self, key: &str) -> Result<&TensorInfo, Fault> {
+    pub(super) fn info(&self, key: &str) -> Result<&TensorInfo, Fault> {
         self.header.info(key).ok_or_else(|| Fault::Missing { key: key.to_owned() })
     }
 
@@ -118,22 +123,15 @@ impl Checkpoint {
     fn floats<T: Element>(&self, key: &str) -> Result<Vec<T>, Fault> {
         let info = self.info(key)?;
         let wrong_type = || Fault::Type { key: key.to_owned(), actual: info.dtype.to_string() };
-        let round = |(index, actual): (usize, f64)| match T::from_f64(actual) {
-            rounded if rounded.to_f64().is_finite() == actual.is_finite() => Ok(rounded),
-            _ => {
-                let expected = "within the range of the type that it is read as";
-                Err(Fault::Value { key: key.to_owned(), index, expected, actual })
-            }
-        };
         let widen = widener(info.dtype).ok_or_else(wrong_type)?;
         let mut values = reserve(info.shape.iter().product())?;
         for value in self.bytes(info)?.chunks(info.dtype.bitsize() / 8).map(widen).enumerate() {
-            values.push(round(value)?);
+            values.push(round(key, value)?);
         }
         Ok(values)
     }
 
-    fn check_shape(&self, key: &str, expected: &[usize]) -> Result<(), Fault> {
+    pub(super) fn check_shape(&self, key: &str, expected: &[usize]) -> Result<(), Fault> {
         match self.info(key)?.shape.clone() {
             actual if actual == expected => Ok(()),
             actual => Err(Fault::Shape { key: key.to_owned(), expected: expected.into(), actual }),
@@ -144,19 +142,28 @@ impl Checkpoint {
     fn array<P: Param>(&self, key: &str, len: Option<usize>) -> Result<Option<Vec<P>>, Fault> {
         match len {
             Some(len) => self.check_shape(key, &[len]).and_then(|()| self.floats(key)).map(Some),
-            // To drop it would give another function than the one that was saved.
-            None if self.header.info(key).is_some() => Err(Fault::Unexpected { key: key.into() }),
-            None => Ok(None),
+            None => self.check_absent(key).map(|()| None),
         }
     }
 
-    /// Older PyTorch files, and candle's, have no counter. Some converters cast it to a float.
-    fn batches(&self, key: Option<String>) -> Result<u64, Fault> {
-        let Some(key) = key.filter(|key| self.header.info(key).is_some()) else { return Ok(0) };
-        let info = self.info(&key)?;
-        if info.shape != [1] {
-            self.check_shape(&key, &[])?;
+    /// With a tensor that the layer has no place for, the file and the layer are different functions.
+    pub(super) fn check_absent(&self, key: &str) -> Result<(), Fault> {
+        self.header.info(key).map_or(Ok(()), |_| Err(Fault::Unexpected { key: key.into() }))
+    }
+
+    /// Older PyTorch files, and candle's, have no counter.
+    pub(super) fn counter(&self, key: &str) -> Result<Option<&TensorInfo>, Fault> {
+        let info = self.header.info(key);
+        if info.is_some_and(|info| info.shape != [1]) {
+            self.check_shape(key, &[])?;
         }
+        Ok(info)
+    }
+
+    /// Some converters cast the counter to a float.
+    fn batches(&self, key: Option<String>) -> Result<u64, Fault> {
+        let Some(key) = key else { return Ok(0) };
+        let Some(info) = self.counter(&key)? else { return Ok(0) };
         let actual = match info.dtype {
             Dtype::I64 => i64::from_le_bytes(array(&self.bytes(info)?)) as f64,
             Dtype::I32 => i32::from_le_bytes(array(&self.bytes(info)?)).into(),
@@ -195,16 +202,26 @@ fn read_header(file: &mut File) -> Result<(Metadata, u64), Fault> {
     file.read_exact(&mut length)?;
     let length = u64::from_le_bytes(length);
     if length > MAX_HEADER_BYTES {
-        return Err(Fault::Format { why: "it does not start with the length of a header".into() });
+        return Err(Fault::format("it does not start with the length of a header"));
     }
     let data_start = require(header_start + length)?;
     let mut json = vec![0; length as usize];
     file.read_exact(&mut json)?;
-    let header: Metadata =
-        serde_json::from_slice(&json).map_err(|error| Fault::Format { why: error.to_string() })?;
+    let header: Metadata = serde_json::from_slice(&json).map_err(Fault::format)?;
     match actual - require(data_start.saturating_add(header.data_len() as u64))? {
         0 => Ok((header, data_start)),
         extra => Err(Fault::Format { why: format!("{extra} bytes follow its last tensor") }),
+    }
+}
+
+/// Rounds the value at an index of a tensor. If it is finite, it must stay so.
+pub(super) fn round<T: Element>(key: &str, (index, actual): (usize, f64)) -> Result<T, Fault> {
+    match T::from_f64(actual) {
+        rounded if rounded.to_f64().is_finite() == actual.is_finite() => Ok(rounded),
+        _ => {
+            let expected = "within the range of the type that it is converted to";
+            Err(Fault::Value { key: key.to_owned(), index, expected, actual })
+        }
     }
 }
 

@@ -1,44 +1,18 @@
-use std::collections::BTreeMap;
 use std::fs;
 use std::path::Path;
 
-use batchnorm::{BatchNorm, Checkpoint, CheckpointFault, Config, Names, Preset, bf16, f16};
-use safetensors::tensor::{Dtype, TensorView};
+use batchnorm::{BatchNorm, Checkpoint, CheckpointFault, Config, Names, Preset};
+use batchnorm::{RunningStatistics, bf16, f16};
+use safetensors::Dtype;
 use tempfile::NamedTempFile;
 
+use crate::foreign::{bytes_of, floats, model};
 use crate::trained_layer;
 
 /// Saved by release 0.1.0. Never change it: every later release must open it. `pytorch.py` loads
 /// it too.
 const VERSION_1: &str =
     concat!(env!("CARGO_MANIFEST_DIR"), "/tests/standalone/version1.safetensors");
-
-/// Tensors as another program would write them.
-type Tensors = BTreeMap<&'static str, (Dtype, Vec<usize>, Vec<u8>)>;
-
-fn floats(values: &[f32]) -> (Dtype, Vec<usize>, Vec<u8>) {
-    (Dtype::F32, vec![values.len()], values.iter().flat_map(|it| it.to_le_bytes()).collect())
-}
-
-/// A model's file with [`trained_layer`] of 2 channels under `bn`, and no counter.
-fn model() -> Tensors {
-    Tensors::from([
-        ("bn.weight", floats(&[-0.75, -0.25])),
-        ("bn.bias", floats(&[-1., -2.])),
-        ("bn.running_mean", floats(&[4., 5.])),
-        ("bn.running_var", floats(&[0.125, 0.5])),
-        ("bn2.weight", floats(&[9.; 3])),
-        ("tokens", (Dtype::U8, vec![5], vec![0; 5])),
-    ])
-}
-
-fn bytes_of(tensors: &Tensors, version: Option<&str>) -> Vec<u8> {
-    let views = tensors.iter().map(|(key, (dtype, shape, bytes))| {
-        (key, TensorView::new(*dtype, shape.clone(), bytes).unwrap())
-    });
-    let metadata = version.map(|it| [("batchnorm.format_version".into(), it.into())].into());
-    safetensors::serialize(views, metadata).unwrap()
-}
 
 fn load(layer: &mut BatchNorm, bytes: &[u8]) -> Result<(), batchnorm::CheckpointError> {
     let file = NamedTempFile::new().unwrap();
@@ -99,7 +73,7 @@ fn parameters_load_from_any_float_type() {
         let (mut tensors, mut layer) = (model(), BatchNorm::new(2).unwrap());
         tensors.insert("bn.weight", (dtype, vec![2], bytes));
         tensors.insert("bn.num_batches_tracked", floats(&[12.]));
-        load(&mut layer, &bytes_of(&tensors, None)).unwrap();
+        load(&mut layer, &bytes_of(&tensors, &[])).unwrap();
         assert_eq!(layer, trained_layer(2), "{dtype}");
     }
 }
@@ -124,7 +98,7 @@ fn a_bad_tensor_is_named_and_leaves_the_layer_unchanged() {
         let (mut tensors, mut layer) = (model(), BatchNorm::new(2).unwrap());
         tensors.remove(key);
         tensors.extend(tensor.map(|tensor| (key, tensor)));
-        let error = load(&mut layer, &bytes_of(&tensors, None)).unwrap_err().to_string();
+        let error = load(&mut layer, &bytes_of(&tensors, &[])).unwrap_err().to_string();
         assert!(error.contains(key) && error.contains(cause), "{error}");
         assert_eq!(layer, BatchNorm::new(2).unwrap());
     }
@@ -132,7 +106,7 @@ fn a_bad_tensor_is_named_and_leaves_the_layer_unchanged() {
 
 #[test]
 fn a_bad_file_is_named() {
-    let (whole, mut layer) = (bytes_of(&model(), None), BatchNorm::new(2).unwrap());
+    let (whole, mut layer) = (bytes_of(&model(), &[]), BatchNorm::new(2).unwrap());
     for len in 0..whole.len() {
         let error = load(&mut layer, &whole[..len]).unwrap_err();
         assert!(matches!(error.fault, CheckpointFault::Truncated { .. }), "{len}: {error}");
@@ -141,7 +115,7 @@ fn a_bad_file_is_named() {
         (&b"version https://git-lfs.github.com/spec/v1"[..], "not a safetensors file"),
         (b"\x02\0\0\0\0\0\0\0{]", "not a safetensors file"),
         (&[&whole[..], b"\r\n"].concat(), "2 bytes follow"),
-        (&bytes_of(&model(), Some("2")), "format version 2"),
+        (&bytes_of(&model(), &[("batchnorm.format_version", "2")]), "format version 2"),
     ] {
         let error = load(&mut layer, bytes).unwrap_err().to_string();
         assert!(error.contains(cause), "{error}");
@@ -153,7 +127,7 @@ fn a_bad_file_is_named() {
 #[test]
 fn only_mxnet_may_store_a_tensor_that_the_layer_does_not_use() {
     let error =
-        load(&mut BatchNorm::with_config(2, Preset::MXNET).unwrap(), &bytes_of(&model(), None));
+        load(&mut BatchNorm::with_config(2, Preset::MXNET).unwrap(), &bytes_of(&model(), &[]));
     assert!(
         matches!(error.unwrap_err().fault, CheckpointFault::Unexpected { key } if key == "bn.weight")
     );
@@ -165,23 +139,22 @@ fn only_mxnet_may_store_a_tensor_that_the_layer_does_not_use() {
     assert_eq!((layer.scale, layer.shift), (None, trained_layer(2).shift));
 }
 
+/// Release 0.1.0 saved these two as well.
 #[test]
-fn saving_replaces_a_file_whole_or_not_at_all() {
-    let folder = tempfile::tempdir().unwrap();
-    let (path, first) = (folder.path().join("layer.safetensors"), trained_layer::<f32>(2));
-    first.save(&path, Names::PYTORCH).unwrap();
-    let (before, reader) = (fs::read(&path).unwrap(), Checkpoint::open(&path).unwrap());
+fn files_of_the_first_format_open_whole() {
+    let folder = Path::new(VERSION_1).with_file_name("format-1");
+    let checkpoint = Checkpoint::open(folder.join("f32_all.safetensors")).unwrap();
+    let layer: BatchNorm = checkpoint.layer("bn", Names::PYTORCH, Preset::PYTORCH).unwrap();
+    assert_eq!(checkpoint.keys().len(), 5);
+    assert_eq!((layer.scale, layer.shift), (Some(vec![1.5, -0.25, 0.1]), Some(vec![0.5, -2., 3.])));
+    let (mean, variance) = (vec![10000.5, -1., 0.], vec![4., 0., 0.001]);
+    assert_eq!(layer.running, Some(RunningStatistics { mean, variance, batches: 7 }));
 
-    let mut uneven = first.clone();
-    uneven.shift = Some(Vec::new());
-    let error = uneven.save(&path, Names::PYTORCH).unwrap_err().to_string();
-    assert!(error.contains("`bias`: shift must hold 2 values"), "{error}");
-    let error = Checkpoint::save(&path, [("a", &first), ("a.", &first)], Names::PYTORCH);
-    assert!(matches!(error.unwrap_err().fault, CheckpointFault::Repeated { .. }));
-    assert_eq!(fs::read(&path).unwrap(), before);
-
-    // The old file is never written to, so whoever has it open still reads it.
-    BatchNorm::<f32>::new(2).unwrap().save(&path, Names::PYTORCH).unwrap();
-    assert_eq!(reader.layer("", Names::PYTORCH, Preset::PYTORCH).unwrap(), first);
-    assert_eq!(fs::read_dir(&folder).unwrap().count(), 1);
+    let checkpoint = Checkpoint::open(folder.join("f64_no_scale.safetensors")).unwrap();
+    let config = Config { has_scale: false, ..Config::default() };
+    let layer: BatchNorm<f64> = checkpoint.layer("", Names::PYTORCH, config).unwrap();
+    assert_eq!(checkpoint.keys().len(), 4);
+    assert_eq!((layer.scale, layer.shift), (None, Some(vec![0.1, -1e100])));
+    let (mean, variance) = (vec![1. / 3., -2.5], vec![1e-200, 9.]);
+    assert_eq!(layer.running, Some(RunningStatistics { mean, variance, batches: 5_000_000_000 }));
 }

@@ -3,6 +3,8 @@
 mod arrays;
 mod checkpoint;
 mod fold;
+mod foreign;
+mod writing;
 
 use batchnorm::{BatchNorm, Param, RunningStatistics};
 
