@@ -1,6 +1,8 @@
 //! What can go wrong: the caller's input, a backend's limits, or the backend itself.
 
-use crate::{Activation, Arg, DType, Device, MAX_RANK, Pass, Scalar};
+use crate::MAX_RANK;
+use crate::activation::Activation;
+use crate::types::{Arg, DType, Device, Pass, Scalar};
 
 /// The result of anything in this library that can fail.
 pub type Result<T, E = Error> = std::result::Result<T, E>;
@@ -39,11 +41,13 @@ pub enum Error {
 #[non_exhaustive]
 #[allow(missing_docs, reason = "each message says what its fields are")]
 pub enum Invalid {
-    #[error("a tensor needs 2 to {MAX_RANK} dimensions, got {actual}")]
+    #[error(
+        "a tensor needs 2 to {MAX_RANK} dimensions, got {actual}: the smallest shape is [N, C]"
+    )]
     Rank { actual: usize },
     #[error("expected {expected} strides, one per dimension, got {actual}")]
     StrideCount { expected: usize, actual: usize },
-    #[error("axis {axis} does not exist in a tensor of rank {rank}")]
+    #[error("axis {axis} does not exist in a tensor of rank {rank}: axes count from 0")]
     Axis { axis: usize, rank: usize },
     #[error("a channel block holds 8 or 16 channels, got {actual}")]
     Block { actual: usize },
@@ -51,8 +55,10 @@ pub enum Invalid {
     TooLarge { dims: Vec<usize> },
     #[error("cannot take {start}..{end} in steps of {step} from axis {axis}: {why}")]
     Slice { axis: usize, start: usize, end: usize, step: usize, why: &'static str },
-    #[error("the layout spans {expected} elements, but the buffer holds {actual}")]
-    ShortBuffer { expected: usize, actual: usize },
+    #[error(
+        "the layout spans {expected} elements for shape {dims:?}, but the buffer holds {actual}"
+    )]
+    ShortBuffer { dims: Vec<usize>, expected: usize, actual: usize },
     #[error("a tensor holds floating-point values, got a buffer of {actual}")]
     NotFloat { actual: Scalar },
     #[error("an output must not overlap itself, but shape {dims:?} with strides {strides:?} may")]
@@ -63,21 +69,30 @@ pub enum Invalid {
     Shape { arg: Arg, expected: Vec<usize>, actual: Vec<usize> },
     #[error("{arg} must have its channels on axis {expected}, as x has, got {actual}")]
     ChannelAxis { arg: Arg, expected: usize, actual: usize },
-    #[error("{arg} must hold {expected} values, got {actual}")]
+    #[error("{arg} must hold {}, got {actual}{}", values(*.expected), length_hint(*.arg))]
     Length { arg: Arg, expected: usize, actual: usize },
-    #[error("{arg} must be {expected}, got {actual}")]
+    #[error(
+        "{arg} must hold {}, got {actual}: x has shape {dims:?}, with its channels on axis {axis}{}",
+        values(*.expected), order_hint(.dims, *.actual)
+    )]
+    PerChannel { arg: Arg, expected: usize, actual: usize, dims: Vec<usize>, axis: usize },
+    #[error("{arg} must be {expected}, got {actual}{}", type_hint(*.arg))]
     Type { arg: Arg, expected: Scalar, actual: Scalar },
-    #[error("{arg} must be on {expected}, as x is, got {actual}")]
+    #[error("{arg} must be on {expected}, as x is, got {actual}{}", device_hint(*.arg, *.actual))]
     Device { arg: Arg, expected: Device, actual: Device },
     #[error("{arg} is missing: {why}")]
     Missing { arg: Arg, why: &'static str },
-    #[error("{pass} takes no {arg}")]
+    #[error("{pass} takes no {arg}{}", pass_hint(*.arg))]
     Unexpected { arg: Arg, pass: Pass },
-    #[error("expected a {expected} op, got {actual}")]
+    #[error("{pass} cannot be given {option}")]
+    Misplaced { option: &'static str, pass: Pass },
+    #[error(
+        "expected a {expected} op, got {actual}: only a pass that measures its batch can be synchronised or added to a population"
+    )]
     Pass { expected: Pass, actual: Pass },
-    #[error("expected {expected} channels, got {actual}")]
-    Channels { expected: usize, actual: usize },
-    #[error("{name} must hold {expected} values, got {actual}")]
+    #[error("expected {expected} channels, got {actual}: {what}")]
+    Channels { what: &'static str, expected: usize, actual: usize },
+    #[error("{name} must hold {}, got {actual}", values(*.expected))]
     Count { name: &'static str, expected: usize, actual: usize },
     #[error("{name} of channel {channel} must be {expected}, got {actual}")]
     ChannelValue { name: &'static str, channel: usize, expected: &'static str, actual: f64 },
@@ -89,17 +104,26 @@ pub enum Invalid {
         "lengths need a batch axis and a sequence axis besides the channels, got shape {dims:?}"
     )]
     NoSequenceAxis { dims: Vec<usize> },
-    #[error("lengths[{index}] must be at most the sequence axis's {limit}, got {actual}")]
+    #[error(
+        "lengths[{index}] must be at most {limit}, the size of the last non-channel axis, got {actual}"
+    )]
     SequenceLength { index: usize, limit: usize, actual: u64 },
     #[error("{name} must be {expected}, got {actual}")]
     Value { name: &'static str, expected: &'static str, actual: f64 },
     #[error(
-        "an unbiased running variance needs more than one value per channel, got shape {dims:?}"
+        "an unbiased running variance needs more than one value per channel, got shape {dims:?} \
+         with one valid value in each: use a larger batch, inference, or the biased estimator"
     )]
     OneValue { dims: Vec<usize> },
-    #[error("saved comes from a forward call with {what} {expected}, but this call has {actual}")]
+    #[error(
+        "backward differs from its forward call in {what}: forward had {expected}, but backward has {actual}"
+    )]
     Saved { what: &'static str, expected: String, actual: String },
-    #[error("the plan was made for `{expected}`, got `{actual}`")]
+    #[error(
+        "no forward call has filled the record: give it to forward with `.record`, and see that the call succeeds"
+    )]
+    NoRecord,
+    #[error("the plan was made for `{expected}`, got `{actual}`: plan this op anew")]
     Plan { expected: String, actual: String },
     #[error("{setting} must be one of {}, got `{actual}`", .expected.join(", "))]
     Name { setting: &'static str, expected: Vec<&'static str>, actual: String },
@@ -107,6 +131,60 @@ pub enum Invalid {
     NotCompiled { backend: &'static str, feature: &'static str },
     #[error("the global context is already in use: install one before the first call")]
     GlobalInUse,
+}
+
+fn values(count: usize) -> String {
+    format!("{count} value{}", if count == 1 { "" } else { "s" })
+}
+
+fn length_hint(arg: Arg) -> &'static str {
+    match arg {
+        Arg::Saved => ": it has 4 for each channel",
+        Arg::Moments => ": it has a `Moments`, which is 4 values, for each channel and rank",
+        Arg::GradSums => ": it has a `GradSums`, which is 3 values, for each channel and rank",
+        Arg::Mask => ": it has one for each index of the non-channel axes of x",
+        Arg::Lengths => ": it has one for each sample of the batch",
+        Arg::Workspace => ": forward's `Plan::attachment_bytes` gives its size",
+        Arg::Scratch => ": `Plan::scratch_bytes` gives its size",
+        _ => "",
+    }
+}
+
+/// For the mistake of listing the dims in memory order, which puts the channel count last.
+fn order_hint(dims: &[usize], channels: usize) -> &'static str {
+    match dims {
+        [_, _, .., last] if *last == channels => {
+            ". Dims go in N, C, H, W order whatever the layout, channels-last included"
+        }
+        _ => "",
+    }
+}
+
+fn type_hint(arg: Arg) -> &'static str {
+    match arg {
+        _ if Arg::TENSORS.contains(&arg) => ": every tensor has the type of x",
+        Arg::Mask => ": give it as `bool`s or bytes",
+        Arg::Moments | Arg::GradSums | Arg::Batches | Arg::Lengths => "",
+        Arg::Workspace | Arg::Scratch => "",
+        _ => ": parameters and statistics are f64 if x is f64, and otherwise f32",
+    }
+}
+
+fn device_hint(arg: Arg, actual: Device) -> &'static str {
+    match (arg, actual) {
+        (Arg::Saved, Device::Host) => ": a `Saved` is host memory, so use `SavedMut::lent`",
+        _ => "",
+    }
+}
+
+fn pass_hint(arg: Arg) -> &'static str {
+    match arg {
+        Arg::Saved | Arg::Workspace => ": only `Op::forward` saves statistics",
+        Arg::RunningMean => ": only a pass that gives y can update running statistics",
+        Arg::Dx | Arg::DResidual => ": that comes from a backward pass or `grad_apply`",
+        Arg::DScale | Arg::DShift => ": that comes from a backward pass or `grad_sums`",
+        _ => "",
+    }
 }
 
 /// Why the ranks of a synchronised call could not go on together.
@@ -120,7 +198,9 @@ pub enum SyncError {
     Channels { rank: usize, expected: usize, actual: usize },
     #[error("rank {rank} gave this call up: its own error says why")]
     Abandoned { rank: usize },
-    #[error("rank {rank} is in another call than this rank")]
+    #[error(
+        "rank {rank} is in another call than this rank: all ranks must make the same calls in the same order"
+    )]
     OutOfStep { rank: usize },
 }
 
@@ -145,7 +225,7 @@ pub enum Reason {
     #[error("does not run on {0}")]
     Device(Device),
     /// It lacks the element type.
-    #[error("has no {0} kernels")]
+    #[error("has no {0} kernels for this pass on this machine")]
     DType(DType),
     /// It lacks the pass.
     #[error("has no {0} pass")]
@@ -157,7 +237,10 @@ pub enum Reason {
     #[error("cannot take the layout of {0}")]
     Layout(Arg),
     /// It cannot read, write or accumulate this argument as asked.
-    #[error("cannot take {0} as given")]
+    #[error("{}", match .0 {
+        Arg::Mask | Arg::Lengths => "takes no mask or lengths".to_owned(),
+        arg => format!("cannot take {arg} as given"),
+    })]
     Argument(Arg),
     /// It cannot use this epsilon as given.
     #[error("cannot use epsilon {0:e}")]

@@ -7,49 +7,26 @@
 //! 2. [`Op::problem`] validates it into a [`Problem`]: all that decides a plan, and no addresses.
 //! 3. A [`Backend`] refuses the problem or makes a [`Kernel`] for it, which a [`Plan`] wraps.
 //! 4. [`Plan::run`] hands the kernel a [`Call`]: the addresses, the scratch and the stream.
+//!
+//! The source is in layers, each of which uses only those before it: `types` and `activation`,
+//! `error`, `memory`, `problem`, `op` and `backend`.
 
 mod activation;
-mod arg;
 mod backend;
-mod buffer;
-mod cache;
-mod call;
-mod device;
-mod element;
 mod error;
-mod geometry;
-mod layout;
-mod mask;
+mod memory;
 mod op;
-mod plan;
-mod preset;
 mod problem;
-mod running;
-mod saved;
-mod split;
-mod statistics;
-mod validate;
-mod view;
+mod types;
 
 pub use activation::{Activation, Derivative};
-pub use arg::{Access, Arg, PerTensor};
-pub use backend::{Attached, Attachment, Backend, Kernel, Tag, setting};
-pub use buffer::{Buffer, BufferMut, Scalar, Stored, try_resize, try_zeros};
-pub use cache::{Cache, CacheStats};
-pub use call::{Call, RunningUpdate};
-pub use device::{Device, Stream};
-pub use element::{DType, Element, Param};
+pub use backend::*;
 pub use error::{Error, Invalid, Reason, Refusal, Result, SyncError};
-pub use geometry::{Axis, ChannelAxis, Geometry};
 pub use half::{bf16, f16};
-pub use layout::{Format, Layout, MAX_RANK};
-pub use mask::Validity;
-pub use op::{Dy, Grad, Op};
-pub use plan::{Checked, Plan, SCRATCH_ALIGN};
-pub use preset::Preset;
-pub use problem::{Pass, Problem};
-pub use running::{Estimator, Momentum, Running};
-pub use saved::{Saved, SavedArray, SavedMut, SavedRef};
-pub use split::{Record, Split};
-pub use statistics::{GradSums, Moments, inverse_deviation};
-pub use view::{View, ViewMut};
+pub use memory::*;
+pub use op::*;
+pub use problem::*;
+pub use types::*;
+
+#[doc(hidden)]
+pub use {Filled as Attached, Workspace as Attachment};

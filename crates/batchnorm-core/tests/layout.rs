@@ -185,7 +185,7 @@ fn bad_layouts_are_named() -> Result<()> {
     };
     assert_eq!(
         invalid(ViewMut::new(&mut [0f32; 5], &layout)),
-        Invalid::ShortBuffer { expected: 6, actual: 5 }
+        Invalid::ShortBuffer { dims: vec![2, 3], expected: 6, actual: 5 }
     );
     assert!(matches!(invalid(ViewMut::new(&mut [0u8; 6], &layout)), Invalid::NotFloat { .. }));
     assert!(matches!(invalid(ViewMut::new(&mut [0f32; 6], &broadcast)), Invalid::Overlap { .. }));

@@ -88,7 +88,7 @@ const MISTAKES: &[(&str, Mistake)] = &[
     ("running_variance must hold 3 values, got 0", |it| {
         it.updating(|it| it.starting_from(ONES, &ONES[..0]))
     }),
-    ("batches must hold 1 values, got 2", |it| {
+    ("batches must hold 1 value, got 2", |it| {
         run(Op::forward(it.x, it.output).update(it.running.batches(&mut [0u64; 2])))
     }),
     ("batches is missing: a cumulative average", |it| {
@@ -109,7 +109,7 @@ const MISTAKES: &[(&str, Mistake)] = &[
         run(Op::forward(it.x, it.output).save(SavedMut::lent(&mut it.statistics[..3])))
     }),
     ("saved must hold 12 values, got 3", |it| {
-        run(Op::backward(it.x, it.x, SavedRef::lent(ONES)).dx(it.output))
+        run(Op::backward(it.x, it.x, SavedRef::new(ONES, it.saved.record())).dx(it.output))
     }),
     ("moments must hold 12 values, got 8", |it| {
         run(Op::apply(it.x, it.output, &[Moments::default(); 2]))
@@ -142,14 +142,23 @@ const MISTAKES: &[(&str, Mistake)] = &[
         run(Op::backward(it.x, it.x, &Saved::new()).dx(it.output))
     }),
     ("y is missing: backward reads", |it| it.backward(|op, _| op.scale(ONES))),
-    ("with scale Given, but this call has Absent", |it| it.backward(|op, y| op.output(y))),
-    ("with epsilon 1e-5, but this call has 0.001", |it| {
+    ("in the scale: forward had one, but backward has none", |it| {
+        run(Op::backward(it.x, it.x, SavedRef::new(&[1f32; 12], it.saved.record())).output(it.x))
+    }),
+    ("forward cannot be given ranks", |it| it.forward(|op| op.ranks(2))),
+    ("forward cannot be given a record to match", |it| {
+        run(Op::forward(it.x, it.output).matching(it.saved.record()))
+    }),
+    ("backward cannot be given a record to fill", |it| {
+        run(Op::backward(it.x, it.x, it.saved).record(&mut Default::default()))
+    }),
+    ("in epsilon: forward had 0.00001, but backward has 0.001", |it| {
         it.backward(|op, y| op.output(y).epsilon(1e-3))
     }),
-    ("with activation Relu, but this call has Relu6", |it| {
+    ("forward had relu, but backward has relu6", |it| {
         it.backward(|op, y| op.output(y).activation(Activation::Relu6))
     }),
-    ("with shape [2, 3], but this call has [1, 3, 2]", |it| {
+    ("in the shape: forward had [2, 3], but backward has [1, 3, 2]", |it| {
         let layout = Layout::channels_first(&[1, 3, 2])?;
         let x = View::new(&X, &layout)?;
         run(Op::backward(x, x, it.saved).scale(ONES).output(x).dshift(&mut it.statistics[..3]))

@@ -73,6 +73,10 @@ unsafe impl Backend for Native {
         self.executor.workers()
     }
 
+    fn writes_every_element(&self) -> bool {
+        true
+    }
+
     fn takes_masks(&self) -> bool {
         true
     }

@@ -3,11 +3,11 @@
 use std::num::NonZeroUsize;
 use std::sync::{Arc, LazyLock};
 
-use batchnorm_core::{Activation, Arg, Attached, Attachment, Backend, CacheStats, Call, Device};
-use batchnorm_core::{Error, Format, Kernel, Pass, Problem, Reason, Result, Tag};
+use batchnorm_core::{Activation, Arg, Backend, CacheStats, Call, Device, Filled, Workspace};
+use batchnorm_core::{DType, Error, Format, Kernel, Pass, Problem, Reason, Result, Tag};
 use batchnorm_onednn_sys as sys;
 
-use crate::compose::{Composer, Workspace};
+use crate::compose::{Composer, ReluMask};
 use crate::descriptor::Descriptor;
 use crate::key::{Operation, Tensor};
 use crate::primitive::Primitives;
@@ -95,7 +95,7 @@ impl Default for OneDnn {
     }
 }
 
-// SAFETY: each kernel is made from the problem given.
+// SAFETY: each kernel is made from the problem given, and its program delivers every output.
 unsafe impl Backend for OneDnn {
     fn name(&self) -> &'static str {
         NAME
@@ -117,6 +117,10 @@ unsafe impl Backend for OneDnn {
         threads::available(self.threads)
     }
 
+    fn writes_every_element(&self) -> bool {
+        true
+    }
+
     fn kernel(&self, problem: &Problem) -> Result<Box<dyn Kernel>> {
         let (working, threads) = (Working::new(problem)?, self.threads());
         check_limits(problem, &working).map_err(|reason| reason.from_backend(NAME))?;
@@ -125,15 +129,16 @@ unsafe impl Backend for OneDnn {
         let cache = &*self.cache;
         let composer =
             || Composer { problem, cache, working, threads, program: Program::default() };
-        let plain = composer().compose(Workspace::Absent)?;
-        let attached = composer().has_workspace()?.then(|| composer().compose(Workspace::Attached));
-        let attached = attached.transpose()?.map(|program| {
+        let plain = composer().compose(ReluMask::Unsaved)?;
+        let with_workspace =
+            composer().has_workspace()?.then(|| composer().compose(ReluMask::InWorkspace));
+        let with_workspace = with_workspace.transpose()?.map(|program| {
             // The mask has a bit or a byte for each place of the working layout.
-            let (layout, bytes) = (&working.layout, program.attachment_bytes);
+            let (layout, bytes) = (&working.layout, program.workspace_bytes);
             let tag = Tag::of((NAME, working.tensor, layout.dims(), layout.strides(), bytes));
-            (Attachment { bytes, tag }, program)
+            (Workspace { bytes, tag }, program)
         });
-        Ok(Box::new(Composed { cache: self.cache.clone(), threads, plain, attached }))
+        Ok(Box::new(Composed { cache: self.cache.clone(), threads, plain, with_workspace }))
     }
 }
 
@@ -146,6 +151,11 @@ fn check_limits(problem: &Problem, working: &Working) -> Result<(), Reason> {
     if let pass @ (Pass::Moments | Pass::Apply | Pass::GradSums | Pass::GradApply) = problem.pass()
     {
         return Err(Reason::Pass(pass));
+    }
+    // Backward would round `z` to the half type, and so move some values across a kink.
+    let is_half = matches!(problem.dtype(), DType::F16 | DType::BF16);
+    if is_half && problem.pass().is_backward() && problem.activation() == Activation::Hardswish {
+        return Err(Reason::Activation(Activation::Hardswish));
     }
     // It takes an f32, and divides by zero where that and the variance are zero.
     if !(problem.epsilon() as f32).is_normal() {
@@ -180,37 +190,38 @@ fn check_dtype(problem: &Problem, threads: usize) -> Result<()> {
 struct Composed {
     cache: Arc<Primitives>,
     threads: usize,
-    /// For a call without an attachment. Backward then reads a ReLU's derivative from `y`.
+    /// For a call without a workspace. Backward then reads a ReLU's derivative from `y`.
     plain: Program,
-    attached: Option<(Attachment, Program)>,
+    with_workspace: Option<(Workspace, Program)>,
 }
 
 impl Kernel for Composed {
     fn description(&self) -> String {
-        let program = self.attached.as_ref().map_or(&self.plain, |(_, program)| program);
+        let program = self.with_workspace.as_ref().map_or(&self.plain, |(_, program)| program);
         if program.names.is_empty() { "no primitive".to_owned() } else { program.names.join(" + ") }
     }
 
     fn scratch_bytes(&self) -> usize {
-        let attached = self.attached.as_ref().map_or(0, |(_, program)| program.scratch_bytes);
-        self.plain.scratch_bytes.max(attached)
+        let with_workspace =
+            self.with_workspace.as_ref().map_or(0, |(_, program)| program.scratch.bytes());
+        self.plain.scratch.bytes().max(with_workspace)
     }
 
-    fn attachment(&self) -> Option<Attachment> {
-        self.attached.as_ref().map(|&(attachment, _)| attachment)
+    fn workspace(&self) -> Option<Workspace> {
+        self.with_workspace.as_ref().map(|&(workspace, _)| workspace)
     }
 
-    unsafe fn run(&self, call: &Call) -> Result<Attached> {
-        let (program, attached) = match &self.attached {
-            Some((_, program)) if !call.address::<u8>(Arg::Attachment).is_null() => {
-                (program, Attached::Yes)
+    unsafe fn run(&self, call: &Call) -> Result<Filled> {
+        let (program, filled) = match &self.with_workspace {
+            Some((_, program)) if !call.address::<u8>(Arg::Workspace).is_null() => {
+                (program, Filled::Yes)
             }
-            _ => (&self.plain, Attached::No),
+            _ => (&self.plain, Filled::No),
         };
         let _team = Team::of(self.threads)?;
-        // SAFETY: the call is for this kernel's problem, with the scratch and attachment that it
+        // SAFETY: the call is for this kernel's problem, with the scratch and workspace that it
         // asked for, and the team has the size that the keys name.
         program.steps.iter().try_for_each(|step| unsafe { step.run(call, &self.cache) })?;
-        Ok(attached)
+        Ok(filled)
     }
 }

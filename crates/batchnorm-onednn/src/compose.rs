@@ -3,23 +3,21 @@
 //! Every primitive of a program works in the one [`Working`] layout. Inputs in any other are first
 //! brought into scratch, and such outputs are delivered from there.
 
-use batchnorm_core::{Access, Activation, Arg, Derivative, Pass, Problem, Result, SavedArray};
+use batchnorm_core::{
+    Access, Activation, Arg, Derivative, Pass, Problem, Repack, Result, SavedArray,
+};
 
 use crate::PrimitiveKey;
 use crate::key::{Operation, Tensor};
 use crate::primitive::{Primitives, cached};
 use crate::program::{Place, Program, Statistics, Step};
-use crate::repack::Walk;
 use crate::working::Working;
 
-/// Each piece of scratch starts on a cache line, which oneDNN's streaming stores need.
-const PIECE_ALIGN: usize = 64;
-
-/// Whether the call has an attachment, which is the workspace of a fused ReLU.
+/// Whether the mask of a fused ReLU goes from forward to backward.
 #[derive(Clone, Copy, PartialEq)]
-pub(crate) enum Workspace {
-    Attached,
-    Absent,
+pub(crate) enum ReluMask {
+    InWorkspace,
+    Unsaved,
 }
 
 pub(crate) struct Composer<'a> {
@@ -52,12 +50,12 @@ impl Composer<'_> {
         Ok(if fuses { activation } else { Activation::Identity })
     }
 
-    pub(crate) fn compose(mut self, workspace: Workspace) -> Result<Program> {
+    pub(crate) fn compose(mut self, mask: ReluMask) -> Result<Program> {
         match self.problem.pass() {
             _ if self.problem.channels() == 0 => {}
             _ if self.problem.x().is_empty() => self.empty(),
-            pass if pass.is_backward() => self.backward(workspace)?,
-            _ => self.forward(workspace)?,
+            pass if pass.is_backward() => self.backward(mask)?,
+            _ => self.forward(mask)?,
         }
         Ok(self.program)
     }
@@ -76,7 +74,7 @@ impl Composer<'_> {
         }
     }
 
-    fn forward(&mut self, workspace: Workspace) -> Result<()> {
+    fn forward(&mut self, mask: ReluMask) -> Result<()> {
         let (pass, activation) = (self.problem.pass(), self.problem.activation());
         let x = self.input(Arg::X)?;
         let affine = [self.parameter(Arg::Scale, 1.0), self.parameter(Arg::Shift, 0.0)];
@@ -88,11 +86,11 @@ impl Composer<'_> {
             // oneDNN measures a batch only while it normalises it.
             batch = self.batch_statistics();
             let (measure, unused) = (Normalise { pass: Pass::Forward, ..plain }, self.temporary());
-            self.normalise(Normalise { statistics: batch, ..measure }, unused, Workspace::Absent)?;
+            self.normalise(Normalise { statistics: batch, ..measure }, unused, ReluMask::Unsaved)?;
         }
 
         let (fused, y) = (self.fusion()?, self.output(Arg::Y));
-        self.normalise(Normalise { fused, ..plain }, y, workspace)?;
+        self.normalise(Normalise { fused, ..plain }, y, mask)?;
         if self.problem.has(Arg::Residual) {
             let residual = self.input(Arg::Residual)?;
             self.primitive(Operation::Add(activation), &[y, residual, y])?;
@@ -106,23 +104,22 @@ impl Composer<'_> {
         Ok(())
     }
 
-    fn backward(&mut self, workspace: Workspace) -> Result<()> {
+    fn backward(&mut self, mask: ReluMask) -> Result<()> {
         let (pass, activation) = (self.problem.pass(), self.problem.activation());
         let (x, dy) = (self.input(Arg::X)?, self.input(Arg::Dy)?);
         let (scale, statistics) = (self.parameter(Arg::Scale, 1.0), self.statistics());
         let dx = self.output(Arg::Dx);
 
-        let fused =
-            if workspace == Workspace::Attached { activation } else { Activation::Identity };
+        let fused = if mask == ReluMask::InWorkspace { activation } else { Activation::Identity };
         let mut g = dy;
         if fused != activation {
-            let gate = match activation.derivative() == Derivative::FromOutput {
-                true => self.input(Arg::Y)?,
-                false => self.recompute(x, statistics, scale)?,
+            let source = match activation.derivative() {
+                Derivative::FromOutput => self.input(Arg::Y)?,
+                Derivative::One | Derivative::FromInput => self.recompute(x, statistics, scale)?,
             };
             // The primitives work in place, so `g` needs no memory of its own.
             g = if self.is_direct(Arg::DResidual) { Arg::DResidual.into() } else { dx };
-            self.primitive(Operation::Gate(activation), &[gate, dy, g])?;
+            self.primitive(Operation::Gate(activation), &[source, dy, g])?;
         }
         self.deliver(g, Arg::DResidual)?;
 
@@ -133,7 +130,7 @@ impl Composer<'_> {
             });
         let Statistics { mean, variance } = statistics;
         let places = [x, mean, variance, scale, g, dx, dscale, dshift];
-        self.batch_norm(pass, fused, &places, workspace)?;
+        self.batch_norm(pass, fused, &places, mask)?;
         for (gradient, total) in [(dscale, Arg::DScale), (dshift, Arg::DShift)] {
             if self.problem.access(total) == Some(Access::Accumulate) {
                 self.push(Step::Accumulate { gradient, total });
@@ -146,7 +143,7 @@ impl Composer<'_> {
     fn recompute(&mut self, x: Place, statistics: Statistics, scale: Place) -> Result<Place> {
         let (affine, z) = ([scale, self.parameter(Arg::Shift, 0.0)], self.temporary());
         let (pass, fused) = (Pass::Inference, Activation::Identity);
-        self.normalise(Normalise { pass, fused, x, statistics, affine }, z, Workspace::Absent)?;
+        self.normalise(Normalise { pass, fused, x, statistics, affine }, z, ReluMask::Unsaved)?;
         if self.problem.has(Arg::Residual) {
             let residual = self.input(Arg::Residual)?;
             self.primitive(Operation::Add(Activation::Identity), &[z, residual, z])?;
@@ -187,7 +184,7 @@ impl Composer<'_> {
             None => {
                 self.program.names.push("repack".to_owned());
                 self.push(Step::Gather {
-                    walk: Walk::elements(view, &working.layout),
+                    repack: Repack::elements(view, &working.layout),
                     view: arg,
                     dense,
                 });
@@ -218,12 +215,12 @@ impl Composer<'_> {
             Some(to) => self.primitive(Operation::Reorder { to, access }, &[dense, arg.into()])?,
             None => {
                 self.program.names.push("repack".to_owned());
-                let walk = Walk::elements(view, &self.working.layout);
-                self.push(Step::Scatter { walk, view: arg, dense, access });
+                let repack = Repack::elements(view, &self.working.layout);
+                self.push(Step::Scatter { repack, view: arg, dense, access });
             }
         }
         if view.channels() % view.block() != 0 {
-            self.push(Step::ClearPadding { walk: Walk::padding(view), view: arg });
+            self.push(Step::ClearPadding { repack: Repack::padding(view), view: arg });
         }
         Ok(())
     }
@@ -265,18 +262,16 @@ impl Composer<'_> {
     }
 
     fn scratch(&mut self, bytes: usize) -> Place {
-        let offset = self.program.scratch_bytes;
-        self.program.scratch_bytes += bytes.next_multiple_of(PIECE_ALIGN);
-        Place { arg: Arg::Scratch, offset }
+        Place { arg: Arg::Scratch, offset: self.program.scratch.take(bytes) }
     }
 }
 
 /// The primitives.
 impl Composer<'_> {
-    fn normalise(&mut self, inputs: Normalise, y: Place, workspace: Workspace) -> Result<()> {
+    fn normalise(&mut self, inputs: Normalise, y: Place, mask: ReluMask) -> Result<()> {
         let Normalise { pass, fused, x, statistics, affine: [scale, shift] } = inputs;
         let places = [x, statistics.mean, statistics.variance, scale, shift, y];
-        self.batch_norm(pass, fused, &places, workspace)
+        self.batch_norm(pass, fused, &places, mask)
     }
 
     /// Adds a batch normalization on `places` and a workspace, which may be empty.
@@ -285,15 +280,15 @@ impl Composer<'_> {
         pass: Pass,
         fused: Activation,
         places: &[Place],
-        workspace: Workspace,
+        mask: ReluMask,
     ) -> Result<()> {
         let key = self.batch_norm_key(pass, fused);
         let bytes = cached(self.cache, &key)?.workspace_bytes();
-        let workspace = match workspace {
-            Workspace::Absent => self.scratch(bytes),
-            Workspace::Attached => {
-                self.program.attachment_bytes = bytes;
-                Arg::Attachment.into()
+        let workspace = match mask {
+            ReluMask::Unsaved => self.scratch(bytes),
+            ReluMask::InWorkspace => {
+                self.program.workspace_bytes = bytes;
+                Arg::Workspace.into()
             }
         };
         self.run(key, [places, &[workspace]].concat())

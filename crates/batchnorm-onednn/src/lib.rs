@@ -16,7 +16,6 @@ mod ffi;
 mod key;
 mod primitive;
 mod program;
-mod repack;
 mod threads;
 mod working;
 

@@ -1,12 +1,14 @@
 //! The steps that a call consists of, and running them.
 
-use batchnorm_core::{Access, Arg, Call, Moments, Result, SavedArray};
+use batchnorm_core::{Access, Arg, Call, Carver, Moments, Repack, Result, SavedArray};
 use batchnorm_core::{inverse_deviation, with_element};
 
 use crate::PrimitiveKey;
 use crate::ffi::failure;
 use crate::primitive::{Primitives, cached};
-use crate::repack::Walk;
+
+/// Each piece of scratch starts on a cache line, which oneDNN's streaming stores need.
+const PIECE_ALIGN: usize = 64;
 
 /// Some bytes into one of a call's arguments, which may be its scratch.
 #[derive(Clone, Copy, Debug, PartialEq)]
@@ -44,11 +46,11 @@ pub(crate) enum Step {
     /// Runs a primitive on the places that its operation lists, and then its scratchpad.
     Primitive { key: PrimitiveKey, places: Vec<Place>, scratchpad_bytes: usize },
     /// Copies an input view into a dense tensor.
-    Gather { walk: Walk, view: Arg, dense: Place },
+    Gather { repack: Repack, view: Arg, dense: Place },
     /// Writes or adds a dense tensor to an output view.
-    Scatter { walk: Walk, view: Arg, dense: Place, access: Access },
+    Scatter { repack: Repack, view: Arg, dense: Place, access: Access },
     /// Zeroes the padding of a blocked output. oneDNN does so only if that of its inputs is zero.
-    ClearPadding { walk: Walk, view: Arg },
+    ClearPadding { repack: Repack, view: Arg },
     /// Sets one value for every channel.
     Fill { place: Place, value: f32 },
     /// Adds a parameter's gradient to the caller's.
@@ -57,21 +59,28 @@ pub(crate) enum Step {
     Record(Statistics),
 }
 
-#[derive(Debug, Default)]
+#[derive(Debug)]
 pub(crate) struct Program {
     pub(crate) steps: Vec<Step>,
-    pub(crate) scratch_bytes: usize,
-    /// The size of the attachment that the steps use, or 0.
-    pub(crate) attachment_bytes: usize,
-    /// What runs, in order: oneDNN's name for each primitive, and `repack` for each walk.
+    pub(crate) scratch: Carver,
+    /// The size of the workspace that the steps use, or 0.
+    pub(crate) workspace_bytes: usize,
+    /// What runs, in order: oneDNN's name for each primitive, and `repack` for each copy.
     pub(crate) names: Vec<String>,
+}
+
+impl Default for Program {
+    fn default() -> Self {
+        let scratch = Carver::new(PIECE_ALIGN);
+        Self { steps: Vec::new(), scratch, workspace_bytes: 0, names: Vec::new() }
+    }
 }
 
 impl Step {
     /// # Safety
     ///
     /// The step must have been composed for the call's problem, the call must have the program's
-    /// scratch and attachment, and OpenMP must grant the key's threads.
+    /// scratch and workspace, and OpenMP must grant the key's threads.
     #[inline]
     pub(crate) unsafe fn run(&self, call: &Call, cache: &Primitives) -> Result<()> {
         let (channels, dtype) = (call.problem().channels(), call.problem().dtype());
@@ -87,14 +96,14 @@ impl Step {
                     }
                     primitive.run(places.iter().map(|place| place.address(call)))?;
                 }
-                Self::Gather { ref walk, view, dense } => {
-                    with_element!(dtype, T => walk.gather::<T>(call.address(view), dense.address(call)))
+                Self::Gather { ref repack, view, dense } => {
+                    with_element!(dtype, T => repack.gather::<T>(call.address(view), dense.address(call)))
                 }
-                Self::Scatter { ref walk, view, dense, access } => with_element!(dtype, T => {
-                    walk.scatter::<T>(call.address(view), dense.address(call), access)
+                Self::Scatter { ref repack, view, dense, access } => with_element!(dtype, T => {
+                    repack.scatter::<T>(call.address(view), dense.address(call), access)
                 }),
-                Self::ClearPadding { ref walk, view } => {
-                    with_element!(dtype, T => walk.clear::<T>(call.address(view)))
+                Self::ClearPadding { ref repack, view } => {
+                    with_element!(dtype, T => repack.clear::<T>(call.address(view)))
                 }
                 Self::Fill { place, value } => {
                     let values = place.address::<f32>(call);

@@ -22,7 +22,12 @@ fn subject(onednn: &OneDnn) -> Subject<'_> {
         .refuses("f64", |it| it.dtype() == DType::F64)
         .refuses("a single step", |it| matches!(it.pass(), Moments | Apply | GradSums | GradApply))
         .refuses("epsilon below f32's range", |it| it.epsilon() < f32::MIN_POSITIVE.into())
-        .refuses("padding", |it| it.padding().is_some())
+        .refuses("masks", |it| it.mask().is_some())
+        .refuses("hardswish's gradient in a half type", |it| {
+            it.activation() == Activation::Hardswish
+                && it.pass().is_backward()
+                && it.dtype().size() == 2
+        })
         .refuses("2^31 elements", |it| it.x().len() >= 1 << 31)
         .refuses("a half type that this processor lacks", |it| {
             let trains = it.pass() != Pass::Inference || (it.updates() && !it.x().is_empty());

@@ -2,7 +2,7 @@
 //! so each sample's results are those of a batch of just the two, which the reference can afford.
 
 use batchnorm_core::{Arg, Buffer, BufferMut, DType, Dy, Error, Layout, Op, Plan, Result};
-use batchnorm_core::{SavedArray, SavedMut, SavedRef, Scalar, View, ViewMut, f16};
+use batchnorm_core::{ForwardRecord, SavedArray, SavedMut, SavedRef, Scalar, View, ViewMut, f16};
 
 use crate::{Allocation, Audit, Report, Subject, ordinary};
 
@@ -24,9 +24,11 @@ pub(crate) fn run(subject: &Subject, report: &mut Report) -> Result<()> {
     let (x, dy) = (ordinary::<f16>(Arg::X, &pair, 0), ordinary::<f16>(Arg::Dy, &pair, 0));
     spread(&mut *input, &x);
 
+    let mut records = [ForwardRecord::default(); 2];
     for result in [Arg::Y, Arg::Dx] {
+        let [whole, two] = records;
         spread(&mut *output, &dy);
-        let op = |layout| -> Result<Op> {
+        let op = |layout, record| -> Result<Op> {
             let len = Layout::len(layout);
             // SAFETY: the allocations are this large and apart, forward fills the saved statistics
             // before backward reads them, and only one op at a time is run.
@@ -47,12 +49,15 @@ pub(crate) fn run(subject: &Subject, report: &mut Report) -> Result<()> {
                     }
                     _ => {
                         let saved = Buffer::from_raw_parts(saved, saved_len, DType::F32, device);
-                        Op::backward(x, Dy::ReplaceWithDx(output), SavedRef::lent(saved))
+                        Op::backward(x, Dy::ReplaceWithDx(output), SavedRef::new(saved, record))
                     }
                 }
             })
         };
-        let (problem, small) = (op(&layout)?.problem()?, op(&pair)?.problem()?);
+        let (problem, small) = (op(&layout, &whole)?.problem()?, op(&pair, &two)?.problem()?);
+        if result == Arg::Y {
+            records = [op(&layout, &whole)?.planned_record()?, op(&pair, &two)?.planned_record()?];
+        }
         let plan = match (Plan::new(subject.backend, &problem), subject.refusal(&problem)) {
             (Err(Error::Unsupported(_)), Some(why)) => {
                 *report.refusals.entry(why).or_default() += 1;
@@ -69,7 +74,7 @@ pub(crate) fn run(subject: &Subject, report: &mut Report) -> Result<()> {
         let lent = unsafe {
             BufferMut::from_raw_parts(scratch.address(), plan.scratch_bytes(), Scalar::U8, device)
         };
-        plan.run(op(&layout)?.stream(subject.memory.stream()), lent)?;
+        plan.run(op(&layout, &whole)?.stream(subject.memory.stream()), lent)?;
         report.calls += 1;
 
         let mut values = vec![f16::ZERO; pair.len()];

@@ -24,15 +24,15 @@ pub(crate) enum Mode {
 }
 
 impl Mode {
-    pub(crate) const TRAINING: Self = Self::Batch(Handover::Attachment);
+    pub(crate) const TRAINING: Self = Self::Batch(Handover::Workspace);
     pub(crate) const EACH: [Self; 3] = [Self::TRAINING, Self::Given, Self::Steps(&[0.4])];
 }
 
 /// What backward gets from forward.
 #[derive(Clone, Copy, Debug, PartialEq)]
 pub(crate) enum Handover {
-    /// The statistics and the attachment.
-    Attachment,
+    /// The statistics and the workspace.
+    Workspace,
     /// The statistics alone.
     Statistics,
     /// Both, from a forward call whose tensors were arranged like this.
@@ -177,9 +177,9 @@ impl Case {
         self.in_place && self.optional.get(&Arg::Dx) == Some(&Access::Write)
     }
 
-    /// Whether forward is lent an attachment.
-    pub(crate) fn attaches(&self) -> bool {
-        matches!(self.mode, Mode::Batch(Handover::Attachment | Handover::From(_)))
+    /// Whether forward is lent a workspace.
+    pub(crate) fn lends_workspace(&self) -> bool {
+        matches!(self.mode, Mode::Batch(Handover::Workspace | Handover::From(_)))
     }
 
     pub(crate) fn access(mut self, arg: Arg, access: Option<Access>) -> Self {

@@ -33,8 +33,8 @@ impl<'a> Shard<'a> {
             Pass::Inference => (vec![X, Mean, Variance], vec![Y]),
             Pass::Forward if case.mode == Mode::Batch(Handover::Nothing) => (vec![X], vec![Y]),
             Pass::Forward => (vec![X], vec![Y, Saved]),
-            Pass::Backward if known.images.contains_key(&Attachment) => {
-                (vec![X, Dy, Saved, Attachment], vec![])
+            Pass::Backward if known.images.contains_key(&Workspace) => {
+                (vec![X, Dy, Saved, Workspace], vec![])
             }
             Pass::Backward => (vec![X, Dy, Saved], vec![]),
             Pass::FrozenBackward => (vec![X, Dy, Mean, Variance], vec![]),
@@ -74,7 +74,7 @@ impl<'a> Shard<'a> {
         let input = |arg| (arg, known.images.get(&arg).cloned().unwrap_or_else(|| self.drawn(arg)));
         let output = |arg| (arg, self.poisoned(arg));
         let images = inputs.into_iter().map(input).chain(outputs.into_iter().map(output));
-        Arguments { images: images.collect(), tag: known.tag }
+        Arguments { images: images.collect(), record: known.record }
     }
 
     pub(crate) fn poisoned(&self, arg: Arg) -> Image {

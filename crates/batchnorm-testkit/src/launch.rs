@@ -3,7 +3,7 @@
 use std::collections::HashMap;
 
 use batchnorm_core::{Access, Arg, Backend, Buffer, BufferMut, Dy, Grad, Op, Pass, Plan, Problem};
-use batchnorm_core::{Result, Running, SavedMut, SavedRef, Scalar, Tag, View, ViewMut};
+use batchnorm_core::{ForwardRecord, Result, Running, SavedMut, SavedRef, Scalar, View, ViewMut};
 
 use crate::case::Case;
 use crate::image::{Image, Images};
@@ -13,8 +13,8 @@ use crate::{Allocation, Memory};
 #[derive(Clone, Debug, Default)]
 pub(crate) struct Arguments {
     pub(crate) images: Images,
-    /// The format of the attachment.
-    pub(crate) tag: Tag,
+    /// The record of the last call that gave `y`.
+    pub(crate) record: ForwardRecord,
 }
 
 impl Arguments {
@@ -51,14 +51,14 @@ impl<'a> Launch<'a> {
         given: Arguments,
         memory: &'a dyn Memory,
     ) -> Self {
-        let before = Arguments { images: Images::new(), tag: given.tag };
+        let before = Arguments { images: Images::new(), record: given.record };
         let mut launch = Self { pass, case, memory, before, allocations: HashMap::new() };
         given.images.into_iter().for_each(|(arg, image)| launch.upload(arg, image));
         launch
     }
 
     pub(crate) fn problem(&self) -> Problem {
-        let problem = self.op(&mut { self.before.tag }).and_then(|op| op.problem());
+        let problem = self.op(&mut { self.before.record }).and_then(|op| op.problem());
         problem.unwrap_or_else(|error| panic!("`{}` is not a valid case: {error}", self.case.name))
     }
 
@@ -67,13 +67,13 @@ impl<'a> Launch<'a> {
         let plan = Plan::new(backend, &self.problem())?;
         // One byte past an aligned address, the scratch that the kernel sees ends at the guard.
         self.upload(Arg::Scratch, Image::flat(Arg::Scratch, Scalar::U8, plan.scratch_bytes(), 1));
-        if self.pass == Pass::Forward && self.case.attaches() {
+        if self.pass == Pass::Forward && self.case.lends_workspace() {
             let offset = self.case.unaligned.into();
-            let image = Image::flat(Arg::Attachment, Scalar::U8, plan.attachment_bytes(), offset);
-            self.upload(Arg::Attachment, image);
+            let image = Image::flat(Arg::Workspace, Scalar::U8, plan.attachment_bytes(), offset);
+            self.upload(Arg::Workspace, image);
         }
         let mut after = self.before.clone();
-        plan.run(self.op(&mut after.tag)?, self.write(Arg::Scratch))?;
+        plan.run(self.op(&mut after.record)?, self.write(Arg::Scratch))?;
         for (arg, image) in &mut after.images {
             self.allocations[arg].download(0, &mut image.whole);
         }
@@ -87,7 +87,7 @@ impl<'a> Launch<'a> {
         self.before.images.insert(arg, image);
     }
 
-    fn op<'s>(&'s self, tag: &'s mut Tag) -> Result<Op<'s>> {
+    fn op<'s>(&'s self, record: &'s mut ForwardRecord) -> Result<Op<'s>> {
         use Arg::*;
         let (x, case) = (self.view(X)?, self.case);
         let replaces_dy = case.replaces_dy() && self.pass != Pass::GradSums;
@@ -103,21 +103,20 @@ impl<'a> Launch<'a> {
                 Op::inference(x, self.view_mut(Y)?, self.read(Mean), self.read(Variance))
             }
             Pass::Forward => {
-                let saved = self.has(Saved).then(|| match self.has(Attachment) {
-                    true => SavedMut::lent_with_attachment(
-                        self.write(Saved),
-                        self.write(Attachment),
-                        tag,
-                    ),
-                    false => SavedMut::lent(self.write(Saved)),
+                let saved = self.has(Saved).then(|| SavedMut::lent(self.write(Saved)));
+                let saved = saved.map(|saved| match self.has(Workspace) {
+                    true => saved.with_workspace(self.write(Workspace)),
+                    false => saved,
                 });
                 Op::forward(x, self.view_mut(Y)?).with(saved, Op::save)
             }
-            Pass::Backward if self.has(Attachment) => {
-                let (statistics, attachment) = (self.read(Saved), self.read(Attachment));
-                Op::backward(x, dy()?, SavedRef::lent_with_attachment(statistics, attachment, *tag))
+            Pass::Backward => {
+                let saved = SavedRef::new(self.read(Saved), &self.before.record);
+                match self.has(Workspace) {
+                    true => Op::backward(x, dy()?, saved.with_workspace(self.read(Workspace))),
+                    false => Op::backward(x, dy()?, saved),
+                }
             }
-            Pass::Backward => Op::backward(x, dy()?, SavedRef::lent(self.read(Saved))),
             Pass::FrozenBackward => {
                 Op::frozen_backward(x, dy()?, self.read(Mean), self.read(Variance))
             }
@@ -142,9 +141,15 @@ impl<'a> Launch<'a> {
                 _ => op,
             };
         }
-        if self.pass != Pass::Moments {
-            op = op.epsilon(case.epsilon).activation(case.activation);
-        }
+        op = match self.pass {
+            Pass::Moments | Pass::Backward => op,
+            Pass::Inference | Pass::Forward | Pass::Apply => {
+                op.epsilon(case.epsilon).activation(case.activation).record(record)
+            }
+            Pass::FrozenBackward | Pass::GradSums | Pass::GradApply => {
+                op.matching(&self.before.record)
+            }
+        };
         Ok(op.stream(self.memory.stream()))
     }
 

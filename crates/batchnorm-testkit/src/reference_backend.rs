@@ -2,7 +2,7 @@
 
 use std::slice;
 
-use batchnorm_core::{Arg, Attached, Backend, Call, Device, Kernel, Problem, Reason, Result};
+use batchnorm_core::{Arg, Backend, Call, Device, Filled, Kernel, Problem, Reason, Result};
 
 use crate::array::Array;
 use crate::reference::{Blend, Channel, settle_remainder};
@@ -42,7 +42,7 @@ impl Kernel for ReferenceBackend {
         0
     }
 
-    unsafe fn run(&self, call: &Call) -> Result<Attached> {
+    unsafe fn run(&self, call: &Call) -> Result<Filled> {
         let problem = call.problem();
         // SAFETY: it is null or a host `u64`.
         let batches = unsafe { call.address::<u64>(Arg::Batches).as_ref() }.copied().unwrap_or(0);
@@ -75,6 +75,6 @@ impl Kernel for ReferenceBackend {
                 }
             }
         }
-        Ok(Attached::No)
+        Ok(Filled::No)
     }
 }

@@ -79,6 +79,8 @@ impl Trial<'_> {
             for (shard, known) in &mut shards {
                 let after = self.call(pass, shard, known);
                 known.images.extend(after.images);
+                // A backend that has damaged the scale has been reported, and the case goes on.
+                known.record = after.record.allow_changed_parameters();
             }
             match pass {
                 Pass::Moments => exchange(&mut shards, Arg::Moments, Moments::merge),
@@ -120,7 +122,7 @@ impl Trial<'_> {
     fn check_memory(&mut self, problem: &Problem, before: &Arguments, after: &Arguments) {
         let mut written: Vec<_> = outputs(problem).map(|arg| after.holder(arg)).collect();
         written.extend([Arg::Scratch, Arg::Batches]);
-        written.extend((problem.pass() == Pass::Forward).then_some(Arg::Attachment));
+        written.extend((problem.pass() == Pass::Forward).then_some(Arg::Workspace));
         for arg in Arg::ALL.iter().filter(|arg| after.images.contains_key(arg)) {
             let (old, new) = (&before.images[arg], &after.images[arg]);
             let damage = match written.contains(arg) {

@@ -1,6 +1,6 @@
 //! The suite catches backends that are wrong in the ways that real ones have been.
 
-use batchnorm_core::{Access, Activation, Arg, Attached, Backend, Call, DType, Format, Kernel};
+use batchnorm_core::{Access, Activation, Arg, Backend, Call, DType, Filled, Format, Kernel};
 use batchnorm_core::{Layout, Pass, Problem, Reason, Result};
 use batchnorm_testkit::{Group, Hazard, ReferenceBackend, Report, Subject};
 
@@ -35,9 +35,9 @@ impl Kernel for Faulty {
         size_of::<f32>()
     }
 
-    unsafe fn run(&self, call: &Call) -> Result<Attached> {
+    unsafe fn run(&self, call: &Call) -> Result<Filled> {
         self.0(&Tampered(call));
-        Ok(Attached::No)
+        Ok(Filled::No)
     }
 }
 

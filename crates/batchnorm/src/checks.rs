@@ -4,8 +4,13 @@ use batchnorm_core::{Arg, Element, Invalid, Param, Result};
 
 use crate::BatchNorm;
 
-pub(crate) fn check_channels(expected: usize, actual: usize) -> Result<()> {
-    if expected == actual { Ok(()) } else { Err(Invalid::Channels { expected, actual }.into()) }
+/// `what` says which two things must agree.
+pub(crate) fn check_channels(what: &'static str, expected: usize, actual: usize) -> Result<()> {
+    if expected == actual {
+        Ok(())
+    } else {
+        Err(Invalid::Channels { what, expected, actual }.into())
+    }
 }
 
 /// Rounds a value that must stay finite.
@@ -25,7 +30,8 @@ impl<P: Param> BatchNorm<P> {
         [self.scale.as_ref(), self.shift.as_ref(), mean, variance]
     }
 
-    /// The fields are public, so they can differ in length, and a variance can be negative.
+    /// The fields are public, so they can differ in length, and a variance can be NaN. A negative
+    /// one passes, since real checkpoints have some that epsilon outweighs.
     pub(crate) fn check_state(&self) -> Result<(), Invalid> {
         let args = [Arg::Scale, Arg::Shift, Arg::RunningMean, Arg::RunningVariance];
         let mut channels = None;
@@ -37,9 +43,9 @@ impl<P: Param> BatchNorm<P> {
             }
         }
         let variances = self.running.iter().flat_map(|it| &it.variance).map(|it| it.to_f64());
-        match variances.enumerate().find(|&(_, variance)| variance.is_nan() || variance < 0.0) {
+        match variances.enumerate().find(|&(_, variance)| variance.is_nan()) {
             Some((channel, actual)) => {
-                let (name, expected) = ("the running variance", "zero or more");
+                let (name, expected) = ("the running variance", "a number");
                 Err(Invalid::ChannelValue { name, channel, expected, actual })
             }
             None => Ok(()),

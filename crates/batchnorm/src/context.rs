@@ -73,13 +73,31 @@ impl Context {
     pub fn run(&self, mut op: Op) -> Result<()> {
         let mut checked = Checked::new(&mut op)?;
         let plan = self.plan_problem(checked.problem())?;
-        #[cfg(feature = "cuda")]
-        if let batchnorm_core::Device::Cuda(ordinal) = checked.problem().device() {
-            let (gpu, stream) = (crate::gpu::Gpu::new(ordinal)?, checked.stream());
-            let run = |scratch: batchnorm_core::BufferMut| plan.run_checked(&mut checked, scratch);
-            return gpu.with_scratch(stream, plan.scratch_bytes(), run);
+        match run_in_own_scratch(&plan, &mut checked) {
+            Err(Error::Unsupported(refusals)) => {
+                self.run_after(plan.backend(), &mut checked, refusals)
+            }
+            result => result,
         }
-        scratch::with_host(plan.scratch_bytes(), |scratch| plan.run_checked(&mut checked, scratch))
+    }
+
+    /// Goes on down the list, after a kernel has refused a call for what no plan can know, such as
+    /// the alignment of its addresses.
+    #[cold]
+    fn run_after(
+        &self,
+        refuser: &str,
+        checked: &mut Checked,
+        mut refusals: Vec<Refusal>,
+    ) -> Result<()> {
+        for backend in self.backends.iter().skip_while(|it| it.name() != refuser).skip(1) {
+            let Some(plan) = ask(&**backend, checked.problem(), &mut refusals)? else { continue };
+            match run_in_own_scratch(&plan, checked) {
+                Err(Error::Unsupported(more)) => refusals.extend(more),
+                result => return result,
+            }
+        }
+        Err(Error::Unsupported(refusals))
     }
 
     /// Validates and plans a call. The plan runs every op that has the same [`Problem`].
@@ -143,6 +161,17 @@ impl Context {
     pub fn clear_cache(&self) {
         self.plans.clear();
     }
+}
+
+#[inline]
+fn run_in_own_scratch(plan: &Plan, checked: &mut Checked) -> Result<()> {
+    #[cfg(feature = "cuda")]
+    if let batchnorm_core::Device::Cuda(ordinal) = checked.problem().device() {
+        let (gpu, stream) = (crate::gpu::Gpu::new(ordinal)?, checked.stream());
+        let run = |scratch: batchnorm_core::BufferMut| plan.run_checked(checked, scratch);
+        return gpu.with_scratch(stream, plan.scratch_bytes(), run);
+    }
+    scratch::with_host(plan.scratch_bytes(), |scratch| plan.run_checked(checked, scratch))
 }
 
 /// The backend's plan, or `None` with its refusal added to `refusals`.

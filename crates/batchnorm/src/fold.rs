@@ -111,7 +111,9 @@ impl<P: Param> BatchNorm<P> {
     pub fn fold_into<T: Element>(&self, weights: Weights<T>) -> Result<Folded<T>> {
         let lines = self.lines()?;
         let runs = Runs::of(&weights)?;
-        check_channels(lines.len(), runs.groups * runs.channels_per_group)?;
+        let what =
+            "the weights must have an output for each of the layer's, so check their `WeightOrder`";
+        check_channels(what, lines.len(), runs.groups * runs.channels_per_group)?;
         if let Some(bias) = weights.bias.filter(|bias| bias.len() != lines.len()) {
             let (expected, actual) = (lines.len(), bias.len());
             return Err(Invalid::Count { name: "the bias", expected, actual }.into());

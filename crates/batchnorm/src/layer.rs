@@ -107,7 +107,13 @@ pub struct Trained<T> {
 impl<T: Element> Trained<T> {
     /// `x` in the layout that it had, and `dy` in that of `y`.
     pub(crate) fn views<'a>(&'a self, x: &'a [T], dy: &'a [T]) -> Result<[View<'a>; 2]> {
-        Ok([View::new(x, &self.x_layout)?, View::new(dy, self.y.layout())?])
+        let view = |arg, values: &'a [T], layout: &'a Layout| match (layout.span(), values.len()) {
+            (expected, actual) if actual < expected => {
+                Err(Invalid::Length { arg, expected, actual }.into())
+            }
+            _ => View::new(values, layout),
+        };
+        Ok([view(Arg::X, x, &self.x_layout)?, view(Arg::Dy, dy, self.y.layout())?])
     }
 }
 
@@ -178,6 +184,7 @@ impl<P: Param> BatchNorm<P> {
     }
 
     /// The gradients of [`Self::train`], from its `x`, its result, and `dy` in the layout of its `y`.
+    /// They are those of the parameters and options that the layer had then.
     pub fn backward<T: Element<Param = P>>(
         &self,
         x: &[T],
@@ -194,9 +201,9 @@ impl<P: Param> BatchNorm<P> {
         trained: &Trained<T>,
     ) -> Result<Gradients<T>> {
         let Trained { y, saved, .. } = trained;
-        let like =
-            |array: &Option<Vec<P>>| array.as_ref().map(|it| try_zeros(it.len())).transpose();
-        let (mut dscale, mut dshift) = (like(&self.scale)?, like(&self.shift)?);
+        let zeros = |arg| saved.record().has(arg).then(|| try_zeros::<P>(y.layout().channels()));
+        let (mut dscale, mut dshift) =
+            (zeros(Arg::Scale).transpose()?, zeros(Arg::Shift).transpose()?);
         let op = self.backward_op(x, dy, saved).output(y.view());
         let op = op.with(dscale.as_mut(), Op::dscale).with(dshift.as_mut(), Op::dshift);
         // SAFETY: as in `train_by`.
@@ -226,14 +233,22 @@ impl<P: Param> BatchNorm<P> {
         with_affine(op, &self.scale, &self.shift).with(running, Op::update)
     }
 
-    /// [`Op::backward`] with the layer's parameters and options.
+    /// [`Op::backward`] with the parameters and options that forward used. A [`Saved`] holds them.
+    /// Lent memory holds no parameters, so the layer gives its own, and it is an error if they have
+    /// changed.
     pub fn backward_op<'a>(
         &'a self,
         x: View<'a>,
         dy: impl Into<Dy<'a>>,
         saved: impl Into<SavedRef<'a>>,
     ) -> Op<'a> {
-        self.complete(Op::backward(x, dy, saved))
+        let saved = saved.into();
+        let op = Op::backward(x, dy, saved);
+        match saved.record() {
+            _ if saved.holds_parameters() => op,
+            Some(_) => with_affine(op, &self.scale, &self.shift),
+            None => with_affine(op.activation(self.activation), &self.scale, &self.shift),
+        }
     }
 
     /// [`Op::inference`] with the layer's parameters, options and running statistics.

@@ -20,11 +20,13 @@
 //! | Spread a batch over machines | [`SyncGroup`] |
 //! | Measure a whole data set | [`Population`] |
 //! | Merge a layer into a convolution | [`BatchNorm::fold_into`] |
+//! | Write a backend | [`backend`] |
 //!
 //! The manual is the `docs` folder of the package. Its `backends.md` lists the Cargo features.
 
 #[cfg(feature = "ndarray")]
 mod arrays;
+pub mod backend;
 #[cfg(feature = "safetensors")]
 mod checkpoint;
 mod checks;
@@ -35,6 +37,7 @@ pub mod gpu;
 mod layer;
 #[cfg(doctest)]
 mod manual;
+pub mod memory;
 #[cfg(feature = "mpi")]
 mod mpi;
 mod population;
@@ -46,11 +49,10 @@ mod tensor;
 #[cfg(feature = "ndarray")]
 pub use arrays::{ArrayInput, ArrayOutput};
 pub use batchnorm_core::{
-    Access, Activation, Arg, Backend, Buffer, BufferMut, CacheStats, DType, Derivative, Device, Dy,
-    Element, Error, Estimator, Format, Grad, GradSums, Invalid, Layout, MAX_RANK, Moments,
-    Momentum, Op, Param, Pass, Plan, Preset, Problem, Reason, Refusal, Result, Running, Saved,
-    SavedArray, SavedMut, SavedRef, Scalar, Stored, Stream, SyncError, Tag, View, ViewMut, bf16,
-    f16,
+    Activation, Buffer, BufferMut, CacheStats, DType, Derivative, Device, Dy, Element, Error,
+    Estimator, Format, ForwardRecord, Grad, GradSums, Invalid, Layout, Moments, Momentum, Op,
+    Param, Pass, Plan, Preset, Problem, Reason, Refusal, Result, Running, Saved, SavedArray,
+    SavedMut, SavedRef, Stream, SyncError, View, ViewMut, bf16, f16,
 };
 pub use batchnorm_cpu::{Executor, Isa, Native, Rayon, Serial};
 #[cfg(feature = "onednn")]
@@ -62,7 +64,12 @@ pub use fold::{Affine, Folded, WeightOrder, Weights};
 pub use layer::{BatchNorm, Config, Gradients, RunningStatistics, Trained};
 pub use population::Population;
 pub use sync::{Collective, ExchangeError, SyncGroup};
-pub use tensor::{Tensor, advise_huge_pages};
+pub use tensor::Tensor;
+#[doc(hidden)]
+pub use {
+    backend::{Access, Arg, Backend, Tag},
+    memory::{MAX_RANK, Scalar, Stored, advise_huge_pages},
+};
 
 /// Runs a call on the [global context](Context::global).
 ///

@@ -6,6 +6,8 @@ use batchnorm_core::{View, try_zeros};
 use crate::checks::{check_channels, finite};
 use crate::{BatchNorm, Context, RunningStatistics, Tensor};
 
+const SAME_CHANNELS: &str = "a batch must have as many as the population";
+
 /// The moments of every value seen so far, in f64. Each value weighs the same, whatever its batch,
 /// and the spread between batches counts.
 ///
@@ -41,7 +43,7 @@ impl Population {
 
     /// Takes in a batch by its moments, from [`Op::moments`] or [`Saved::moments`](crate::Saved::moments).
     pub fn add(&mut self, batch: &[Moments]) -> Result<()> {
-        check_channels(self.moments.len(), batch.len())?;
+        check_channels(SAME_CHANNELS, self.moments.len(), batch.len())?;
         self.moments.iter_mut().zip(batch).for_each(|(all, &batch)| *all = all.merge(batch));
         self.batches += u64::from(batch.iter().any(|batch| batch.count > 0.0));
         Ok(())
@@ -56,7 +58,7 @@ impl Population {
     /// [`Self::run`] on another context.
     pub fn run_on(&mut self, context: &Context, op: Op) -> Result<()> {
         let mut split = Split::<Moments>::new(op)?;
-        check_channels(self.moments.len(), split.own().len())?;
+        check_channels(SAME_CHANNELS, self.moments.len(), split.own().len())?;
         context.run(split.first())?;
         let mut batch = try_zeros(self.moments.len())?;
         batch.copy_from_slice(split.own());
@@ -107,7 +109,8 @@ impl<P: Param> BatchNorm<P> {
     /// Replaces the running statistics with the population's [statistics](Population::statistics),
     /// by the layer's estimator. On an error the layer is unchanged.
     pub fn recalibrate(&mut self, population: &Population) -> Result<()> {
-        check_channels(self.required_running()?.mean.len(), population.moments.len())?;
+        let what = "the population must have as many as the layer";
+        check_channels(what, self.required_running()?.mean.len(), population.moments.len())?;
         self.running = Some(population.statistics(self.estimator)?);
         Ok(())
     }

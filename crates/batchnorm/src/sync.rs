@@ -1,6 +1,6 @@
 //! Synchronised batch norm: one batch that is spread over several ranks.
 
-use batchnorm_core::{Element, GradSums, Layout, Moments, Op, Param, Pass, Record};
+use batchnorm_core::{Element, GradSums, Layout, Mergeable, Moments, Op, Param, Pass};
 use batchnorm_core::{Result, Split, SyncError, View, try_zeros};
 
 use crate::checks::check_channels;
@@ -37,6 +37,8 @@ enum Subject {
     Population,
     Abandoned,
 }
+
+const SAME_CHANNELS: &str = "a call must have as many as the group was connected with";
 
 /// Every message has room for the larger record. So ranks that are out of step, or cannot say what
 /// they were to do, still meet in an exchange of one size.
@@ -121,14 +123,14 @@ impl<C: Collective> SyncGroup<C> {
     /// The population of all the ranks' values. It counts this rank's batches, as a layer counts a
     /// synchronised batch once.
     pub fn join(&self, own: &Population) -> Result<Population> {
-        self.or_abandon(check_channels(self.channels, own.moments().len()))?;
+        self.or_abandon(check_channels(SAME_CHANNELS, self.channels, own.moments().len()))?;
         Ok(own.with_moments(self.merge(Subject::Population, own.moments())?))
     }
 
-    fn run_split<R: Record>(&self, context: &Context, op: Op, subject: Subject) -> Result<()> {
+    fn run_split<R: Mergeable>(&self, context: &Context, op: Op, subject: Subject) -> Result<()> {
         let measure = || {
             let mut split = Split::<R>::new(op)?;
-            check_channels(self.channels, split.own().len())?;
+            check_channels(SAME_CHANNELS, self.channels, split.own().len())?;
             // What would stop the second step must be known while the others can still be told.
             context.plan(&split.second(&try_zeros(self.channels)?))?;
             context.run(split.first())?;
@@ -142,7 +144,7 @@ impl<C: Collective> SyncGroup<C> {
     }
 
     /// Exchanges one record per channel, and merges them in rank order.
-    fn merge<R: Record>(&self, subject: Subject, own: &[R]) -> Result<Vec<R>> {
+    fn merge<R: Mergeable>(&self, subject: Subject, own: &[R]) -> Result<Vec<R>> {
         let messages = self.send(subject, own)?;
         let mut merged = try_zeros::<R>(self.channels)?;
         for (rank, message) in messages.chunks(self.message_len()).enumerate() {
@@ -161,7 +163,7 @@ impl<C: Collective> SyncGroup<C> {
     }
 
     /// Returns every rank's message.
-    fn send<R: Record>(&self, subject: Subject, records: &[R]) -> Result<Vec<f64>> {
+    fn send<R: Mergeable>(&self, subject: Subject, records: &[R]) -> Result<Vec<f64>> {
         let (mut message, words) = (try_zeros(self.message_len())?, bytemuck::cast_slice(records));
         message[0] = f64::from(subject as u8);
         message[1..][..words.len()].copy_from_slice(words);

@@ -3,7 +3,9 @@
 use std::mem::MaybeUninit;
 use std::ops::{Deref, DerefMut};
 
-use batchnorm_core::{BufferMut, Device, Element, Error, Layout, Result, View, ViewMut, try_zeros};
+use batchnorm_core::{BufferMut, Element, Error, Layout, Result, View, ViewMut, try_zeros};
+
+use crate::memory::advise_huge_pages;
 
 /// A dense tensor in host memory. It dereferences to its elements, in memory order.
 #[derive(Clone, Debug, PartialEq)]
@@ -40,7 +42,7 @@ impl<T: Element> Tensor<T> {
     /// # Safety
     ///
     /// `call` must not have the view read, as running in place or accumulating would. If it returns
-    /// `Ok`, one of this library's backends must have written the view.
+    /// `Ok`, it must have run an op that has the view as an output.
     pub unsafe fn written_by(
         layout: &Layout,
         call: impl FnOnce(ViewMut) -> Result<()>,
@@ -56,11 +58,9 @@ impl<T: Element> Tensor<T> {
             room.fill(MaybeUninit::zeroed());
         }
         // SAFETY: nothing else refers to the room. By the caller's word it is not read, and every
-        // element has been written before the vector takes it.
+        // element is initialised before the vector takes it, whichever backend runs the op.
         unsafe {
-            let first = room.as_mut_ptr().cast();
-            let buffer = BufferMut::from_raw_parts(first, len, T::DTYPE, Device::Host);
-            call(ViewMut::new(buffer, &layout)?)?;
+            call(ViewMut::new(BufferMut::from_uninit(room), &layout)?)?;
             data.set_len(len);
         }
         Ok(Self { data, layout })
@@ -105,30 +105,5 @@ impl<T> Deref for Tensor<T> {
 impl<T> DerefMut for Tensor<T> {
     fn deref_mut(&mut self) -> &mut [T] {
         &mut self.data
-    }
-}
-
-/// Asks Linux to back a fresh output with huge pages, and does nothing elsewhere. Faulting it in
-/// 4 KiB at a time costs several times what the kernel that fills it does.
-///
-/// [`Tensor`] does this itself. Call it on memory from another allocator, before anything is written
-/// there. The memory is neither read nor changed.
-///
-/// ```
-/// let mut y = vec![0f32; 1 << 22];
-/// batchnorm::advise_huge_pages(y.as_mut_slice());
-/// ```
-pub fn advise_huge_pages<T>(memory: *mut [T]) {
-    const HUGE_PAGE: usize = 2 << 20;
-    let first = memory.cast::<u8>();
-    let end = first.addr().saturating_add(memory.len().saturating_mul(size_of::<T>()));
-    let pages = first.addr().div_ceil(HUGE_PAGE)..end / HUGE_PAGE;
-    if !pages.is_empty() {
-        #[cfg(target_os = "linux")]
-        // SAFETY: this advice changes no content, and a refusal does no harm.
-        unsafe {
-            let start = first.with_addr(pages.start * HUGE_PAGE);
-            libc::madvise(start.cast(), pages.len() * HUGE_PAGE, libc::MADV_HUGEPAGE);
-        }
     }
 }

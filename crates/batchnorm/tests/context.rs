@@ -5,9 +5,8 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use batchnorm::{
-    Activation, Arg, Backend, Context, ContextBuilder, DType, Element, Error, Executor,
-};
+use batchnorm::backend::{Arg, Backend};
+use batchnorm::{Activation, Context, ContextBuilder, DType, Element, Error, Executor};
 use batchnorm::{
     Invalid, Layout, Native, Op, Problem, Reason, Refusal, Result, View, ViewMut, bf16,
 };

@@ -1,6 +1,7 @@
 //! The layer that owns its parameters.
 
-use batchnorm::{Activation, Arg, BatchNorm, Config, Dy, Element, Error, Grad, Invalid, Layout};
+use batchnorm::backend::Arg;
+use batchnorm::{Activation, BatchNorm, Config, Dy, Element, Error, Grad, Invalid, Layout};
 use batchnorm::{Population, Result, SavedArray, Tensor, View, ViewMut, bf16, f16};
 use batchnorm_testkit::{Audit, Tolerance, ordinary};
 
@@ -144,15 +145,18 @@ fn mistakes_are_named() -> Result<()> {
     let mut layer = BatchNorm::new(8)?;
     let trained = layer.train(&x, &layout)?;
     let short = layer.backward(&x, &x[1..], &trained).unwrap_err();
-    assert_eq!(message(short), "the layout spans 80 elements, but the buffer holds 79");
+    assert_eq!(message(short), "dy must hold 80 values, got 79");
     let narrow = BatchNorm::new(7)?.infer(&x, &layout).unwrap_err();
-    assert_eq!(message(narrow), "scale must hold 8 values, got 7");
+    let expected =
+        "scale must hold 8 values, got 7: x has shape [10, 8], with its channels on axis 1";
+    assert_eq!(message(narrow), expected);
+    let in_memory_order = Layout::channels_last(&[2, 4, 2, 3])?;
+    let confused = BatchNorm::new(3)?.train(&x, &in_memory_order).unwrap_err();
+    assert!(message(confused).contains("Dims go in N, C, H, W order whatever the layout"));
 
-    layer.activation = Activation::Relu;
-    assert!(message(layer.backward(&x, &x, &trained).unwrap_err()).contains("activation Identity"));
     layer.running.as_mut().unwrap().variance.clear();
     let empty = layer.train(&x, &layout).unwrap_err();
-    assert_eq!(message(empty), "running_variance must hold 8 values, got 0");
+    assert!(message(empty).starts_with("running_variance must hold 8 values, got 0"));
 
     let vast = Layout::strided(&[usize::MAX >> 8, 8], &[0, 1], 1)?;
     assert!(matches!(layer.infer(&x, &vast), Err(Error::OutOfMemory { .. })));

@@ -6,7 +6,8 @@
 use std::alloc::System;
 use std::num::NonZeroUsize;
 
-use batchnorm::{Activation, Arg, BatchNorm, Config, Context, DType, Element, Executor, Format};
+use batchnorm::backend::Arg;
+use batchnorm::{Activation, BatchNorm, Config, Context, DType, Element, Executor, Format};
 use batchnorm::{Layout, Native, Rayon, Result, Saved, Serial, View, ViewMut};
 use batchnorm_core::with_element;
 use batchnorm_testkit::{number, ordinary};

@@ -1,7 +1,8 @@
 //! What native calls allocate, and how much scratch they ask for.
 
 use allocation_counter::measure;
-use batchnorm::{Activation, Arg, BatchNorm, Buffer, BufferMut, Config, Context, DType, Device};
+use batchnorm::backend::Arg;
+use batchnorm::{Activation, BatchNorm, Buffer, BufferMut, Config, Context, DType, Device};
 use batchnorm::{
     Executor, Format, Layout, Native, Op, Result, Saved, SavedMut, SavedRef, View, ViewMut,
 };
@@ -100,7 +101,7 @@ fn ten_times_the_data_takes_at_most_ten_times_the_memory() -> Result<()> {
     Ok(())
 }
 
-/// The most scratch, and the largest attachment, of a training step's plans.
+/// The most scratch, and the largest workspace, of a training step's plans.
 fn needs(context: &Context, x: &Layout, other: &Layout) -> Result<(usize, usize)> {
     let (address, saved) = (std::ptr::dangling_mut::<f32>().cast::<u8>(), 4 * x.channels());
     // SAFETY: the ops are only planned, so no call reads or writes any value.
@@ -110,9 +111,10 @@ fn needs(context: &Context, x: &Layout, other: &Layout) -> Result<(usize, usize)
     let (x, input) = (View::new(read(x.span()), x)?, View::new(read(other.span()), other)?);
     let output = || ViewMut::new(write(other.span()), other);
     let forward = Op::forward(x, output()?).save(SavedMut::lent(write(saved)));
-    let backward = Op::backward(x, input, SavedRef::lent(read(saved))).output(input).dx(output()?);
-    let forward = context.plan(&forward.activation(Activation::Relu))?;
-    let backward = context.plan(&backward.activation(Activation::Relu))?;
+    let forward = forward.activation(Activation::Relu);
+    let record = forward.planned_record()?;
+    let backward = Op::backward(x, input, SavedRef::new(read(saved), &record)).output(input);
+    let (forward, backward) = (context.plan(&forward)?, context.plan(&backward.dx(output()?))?);
     Ok((forward.scratch_bytes().max(backward.scratch_bytes()), forward.attachment_bytes()))
 }
 

@@ -2,7 +2,8 @@
 
 use std::sync::Mutex;
 
-use batchnorm::{Activation, Arg, Context, ContextBuilder, DType, Element, Error, Format, Layout};
+use batchnorm::backend::Arg;
+use batchnorm::{Activation, Context, ContextBuilder, DType, Element, Error, Format, Layout};
 use batchnorm::{OneDnn, Op, Preset, Reason, Running, Saved, View, ViewMut};
 use batchnorm_testkit::ordinary;
 

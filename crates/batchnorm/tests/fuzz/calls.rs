@@ -1,12 +1,15 @@
-//! A case is a few calls. Each may be handed the `Saved`, the attachment's tag or the plan that an
+//! A case is a few calls. Each may be handed the `Saved`, the record or the plan that an
 //! earlier one left, whether or not it has the same problem.
 
 use std::hint::black_box;
 
-use batchnorm::{Activation, Backend, BatchNorm, Context, DType, Dy, Error, Estimator, Executor};
+use batchnorm::backend::Backend;
+use batchnorm::{Activation, BatchNorm, Context, DType, Dy, Error, Estimator, Executor};
+use batchnorm::{
+    ForwardRecord, Running, Saved, SavedArray, SavedMut, SavedRef, WeightOrder, Weights,
+};
 use batchnorm::{Grad, GradSums, Isa, Layout, Moments, Momentum, Native, Op, Pass, Plan, Result};
-use batchnorm::{Running, Saved, SavedArray, SavedMut, SavedRef, Tag, WeightOrder, Weights};
-use batchnorm_core::{Record, Split};
+use batchnorm_core::{Mergeable, Split};
 
 use crate::dice::{Dice, fuzz};
 use crate::memory::{Lender, Memory};
@@ -54,13 +57,15 @@ struct Layer {
     epsilon: f64,
     activation: Activation,
     has_inputs: [bool; 3],
-    padding: Option<Padding>,
+    mask: Option<Mask>,
+    /// Decides which positions are valid.
+    mask_seed: u64,
     is_split: bool,
 }
 
 #[derive(Clone, Copy)]
-enum Padding {
-    Mask,
+enum Mask {
+    Flags,
     Lengths,
 }
 
@@ -68,22 +73,25 @@ enum Padding {
 #[derive(Default)]
 struct Leftovers {
     saved: Saved,
-    tag: Tag,
+    record: ForwardRecord,
     plan: Option<Plan>,
 }
 
 impl Layer {
     fn new(dice: &mut Dice) -> Result<Self> {
-        use Activation::*;
         let (shape, slope) = (Shape::new(dice), dice.real(0.1));
         Ok(Self {
             x: shape.layout(dice)?,
             shape,
             dtype: dice.pick(&DType::ALL),
             epsilon: dice.real(1e-5),
-            activation: dice.pick(&[Identity, Relu, Relu6, LeakyRelu { slope }, Silu]),
+            activation: match dice.pick(&Activation::ALL) {
+                Activation::LeakyRelu { .. } => Activation::LeakyRelu { slope },
+                activation => activation,
+            },
             has_inputs: [(); 3].map(|()| dice.one_in(2)),
-            padding: dice.pick(&[None, None, None, Some(Padding::Mask), Some(Padding::Lengths)]),
+            mask_seed: dice.below(usize::MAX) as u64,
+            mask: dice.pick(&[None, None, None, Some(Mask::Flags), Some(Mask::Lengths)]),
             is_split: dice.one_in(8),
         })
     }
@@ -102,14 +110,17 @@ impl Layer {
         &'a self,
         pass: Pass,
         other: &'a Layout,
-        (saved, tag): (&'a mut Saved, &'a mut Tag),
+        (saved, record): (&'a mut Saved, &'a mut ForwardRecord),
         lend: &mut Lender<'a>,
     ) -> Result<Op<'a>> {
         let (dtype, param, channels) = (self.dtype, self.dtype.param(), self.x.channels());
         let x = lend.view(dtype, &self.x)?;
         let given = |lend: &mut Lender<'a>| lend.input(param, channels);
-        let moments = |lend: &mut Lender<'a>| lend.values::<Moments>(DType::F64, channels);
-        let sums = |lend: &mut Lender<'a>| lend.values::<GradSums>(DType::F64, channels);
+        let ranks = lend.dice.pick(&[1, 1, 3]);
+        let moments =
+            |lend: &mut Lender<'a>, ranks| lend.values::<Moments>(DType::F64, ranks * channels);
+        let sums =
+            |lend: &mut Lender<'a>, ranks| lend.values::<GradSums>(DType::F64, ranks * channels);
         let dy = |lend: &mut Lender<'a>| match lend.dice.one_in(8) {
             true => lend.view_mut(dtype, other).map(Dy::ReplaceWithDx),
             false => lend.view(dtype, other).map(Dy::Keep),
@@ -126,14 +137,27 @@ impl Layer {
                     1 => op.save(SavedMut::lent(lend.output(param, statistics))),
                     _ => {
                         let statistics = lend.output(param, statistics);
-                        op.save(SavedMut::lent_with_attachment(statistics, bits(lend), tag))
+                        op.save(SavedMut::lent(statistics).with_workspace(bits(lend)))
+                            .record(record)
                     }
                 }
             }
             Pass::Backward if owns => Op::backward(x, dy(lend)?, &*saved),
+            Pass::Backward if lend.dice.one_in(4) => {
+                let constructor = lend.dice.pick(&[
+                    SavedRef::from_variance as fn(_, _, _) -> _,
+                    SavedRef::from_inverse_deviation,
+                ]);
+                Op::backward(x, dy(lend)?, constructor(given(lend), given(lend), self.epsilon))
+            }
             Pass::Backward => {
+                if lend.dice.slips() {
+                    let mut words = record.to_words();
+                    words[lend.dice.below(words.len())] ^= lend.dice.extreme() as u64;
+                    *record = ForwardRecord::from_words(words);
+                }
                 let (statistics, bits) = (lend.input(param, statistics), &*bits(lend));
-                Op::backward(x, dy(lend)?, SavedRef::lent_with_attachment(statistics, bits, *tag))
+                Op::backward(x, dy(lend)?, SavedRef::new(statistics, record).with_workspace(bits))
             }
             Pass::Inference if lend.dice.one_in(4) => {
                 Op::inference_in_place(lend.view_mut(dtype, other)?, given(lend), given(lend))
@@ -142,12 +166,17 @@ impl Layer {
                 Op::inference(x, lend.view_mut(dtype, other)?, given(lend), given(lend))
             }
             Pass::FrozenBackward => Op::frozen_backward(x, dy(lend)?, given(lend), given(lend)),
-            Pass::Moments => Op::moments(x, moments(lend)),
-            Pass::Apply => Op::apply(x, lend.view_mut(dtype, other)?, &*moments(lend)),
+            Pass::Moments => Op::moments(x, moments(lend, 1)),
+            Pass::Apply => Op::apply(x, lend.view_mut(dtype, other)?, &*moments(lend, ranks))
+                .ranks(lend.dice.size(ranks)),
             Pass::GradSums => {
-                Op::grad_sums(x, lend.view(dtype, other)?, &*moments(lend), sums(lend))
+                Op::grad_sums(x, lend.view(dtype, other)?, &*moments(lend, ranks), sums(lend, 1))
+                    .ranks(ranks)
             }
-            Pass::GradApply => Op::grad_apply(x, dy(lend)?, &*moments(lend), &*sums(lend)),
+            Pass::GradApply => {
+                Op::grad_apply(x, dy(lend)?, &*moments(lend, ranks), &*sums(lend, ranks))
+                    .ranks(ranks)
+            }
         })
     }
 
@@ -190,11 +219,11 @@ impl Layer {
         if sometimes(lend.dice, has_epilogue && !pass.is_backward()) {
             op = op.update(running(param, channels, lend));
         }
-        if lend.dice.mostly(matches!(self.padding, Some(Padding::Mask))) {
-            op = op.mask(mask(&self.x, lend));
+        if lend.dice.mostly(matches!(self.mask, Some(Mask::Flags))) {
+            op = op.mask(mask(&self.x, self.mask_seed, lend));
         }
-        if lend.dice.mostly(matches!(self.padding, Some(Padding::Lengths))) {
-            op = op.lengths(lengths(&self.x, lend));
+        if lend.dice.mostly(matches!(self.mask, Some(Mask::Lengths))) {
+            op = op.lengths(lengths(&self.x, self.mask_seed, lend));
         }
         Ok(op)
     }
@@ -210,7 +239,7 @@ impl Layer {
         let other = self.other_layout(dice)?;
         let more = [self.other_layout(dice)?, self.other_layout(dice)?];
         let mut lend = memory.lender(dice);
-        let op = self.required(pass, &other, (&mut left.saved, &mut left.tag), &mut lend)?;
+        let op = self.required(pass, &other, (&mut left.saved, &mut left.record), &mut lend)?;
         let op = self.optional(op, &more, &mut lend)?;
         if lend.dice.one_in(16) {
             black_box(context.explain(&op)?.to_string());
@@ -253,24 +282,26 @@ fn running<'a>(param: DType, channels: usize, lend: &mut Lender<'a>) -> Running<
     }
 }
 
-fn mask<'a>(x: &Layout, lend: &mut Lender<'a>) -> &'a [u8] {
-    lend.filled(x.values_per_channel(), |dice, flags| {
+fn mask<'a>(x: &Layout, seed: u64, lend: &mut Lender<'a>) -> &'a [u8] {
+    lend.filled(x.values_per_channel(), |_, flags| {
+        let mut dice = Dice::new(seed);
         let run = dice.pick(&[1, 7, 100, usize::MAX]).max(flags.len() >> 12);
         flags.chunks_mut(run).for_each(|flags| flags.fill(dice.pick(&[0, 0, 1, 0x80, 0xff])));
     })
 }
 
-fn lengths<'a>(x: &Layout, lend: &mut Lender<'a>) -> &'a [u64] {
+fn lengths<'a>(x: &Layout, seed: u64, lend: &mut Lender<'a>) -> &'a [u64] {
     let mut dims = x.dims().to_vec();
     dims.remove(x.channel_axis());
     let line = dims[dims.len() - 1];
-    lend.filled(dims[0], |dice, lengths| {
+    lend.filled(dims[0], |_, lengths| {
+        let mut dice = Dice::new(seed);
         let choices = [0, line, dice.below(line + 1), dice.size(line)];
         lengths.fill_with(|| dice.pick(&choices) as u64);
     })
 }
 
-fn split<R: Record>(context: &Context, op: Op) -> Result<()> {
+fn split<R: Mergeable>(context: &Context, op: Op) -> Result<()> {
     let mut split = Split::<R>::new(op)?;
     context.run(split.first())?;
     let merged = split.own().to_vec();
@@ -311,9 +342,9 @@ fn fuzz_calls(default_cases: u64, contexts: &[Context]) {
 #[test]
 fn native_calls() {
     let natives = Isa::available().map(|isa| Native::new().with_isa(isa).unwrap());
-    let teams =
+    let pools =
         |native: Native| [1, 7].map(|workers| native.clone().with_executor(InTurn(workers)));
-    fuzz_calls(10_000, &Vec::from_iter(natives.flat_map(teams).map(only)));
+    fuzz_calls(10_000, &Vec::from_iter(natives.flat_map(pools).map(only)));
 }
 
 #[test]

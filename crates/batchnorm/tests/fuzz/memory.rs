@@ -1,6 +1,7 @@
 //! A call's buffers, each against a guard page.
 
-use batchnorm::{Arg, Buffer, BufferMut, DType, Device, Layout, Result, View, ViewMut};
+use batchnorm::backend::Arg;
+use batchnorm::{Buffer, BufferMut, DType, Device, Layout, Result, View, ViewMut};
 use batchnorm_core::with_element;
 use batchnorm_testkit::{Fence, Fenced, ordinary};
 use bytemuck::{Pod, cast_slice, cast_slice_mut};

@@ -1,6 +1,7 @@
 //! Shapes and layouts: mostly valid ones, at the edges of what is.
 
-use batchnorm::{Format, Layout, MAX_RANK, Result};
+use batchnorm::memory::MAX_RANK;
+use batchnorm::{Format, Layout, Result};
 
 use crate::dice::Dice;
 

@@ -1,4 +1,5 @@
-use batchnorm::{Arg, ArrayInput, ArrayOutput, BatchNorm, Layout, Op, Tensor};
+use batchnorm::backend::Arg;
+use batchnorm::{ArrayInput, ArrayOutput, BatchNorm, Layout, Op, Tensor};
 use batchnorm_testkit::ordinary;
 use ndarray::{Array, Array3, ArrayRef, ArrayView3, Axis, Ix3, SliceInfo, SliceInfoElem, s};
 
@@ -96,7 +97,7 @@ fn a_blocked_tensor_becomes_a_plain_array() {
 fn a_wrong_axis_rank_or_shape_is_an_error() {
     let (layer, x) = (BatchNorm::<f64>::new(6).unwrap(), random(Arg::X));
     let error = layer.infer_array(&x, Axis(3)).unwrap_err();
-    assert_eq!(error.to_string(), "axis 3 does not exist in a tensor of rank 3");
+    assert_eq!(error.to_string(), "axis 3 does not exist in a tensor of rank 3: axes count from 0");
     let error = layer.infer_array(&x.slice(s![0, 0, ..]), Axis(0)).unwrap_err();
     assert!(error.to_string().contains("dimensions, got 1"), "{error}");
 

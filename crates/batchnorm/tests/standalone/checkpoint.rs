@@ -84,8 +84,7 @@ fn a_bad_tensor_is_named_and_leaves_the_layer_unchanged() {
     for (key, tensor, cause) in [
         ("bn.running_var", None, "is missing"),
         ("bn.running_var", Some(floats(&[1.; 3])), "must have shape [2], got [3]"),
-        ("bn.running_var", Some(floats(&[1., -1e-9])), "channel 1 must be zero or more"),
-        ("bn.running_var", Some(floats(&[f32::NAN, 1.])), "channel 0 must be zero or more"),
+        ("bn.running_var", Some(floats(&[f32::NAN, 1.])), "channel 0 must be a number"),
         (
             "bn.running_mean",
             Some((Dtype::U8, vec![2], vec![0; 2])),

@@ -1,4 +1,5 @@
-use batchnorm::{Activation, Arg, BatchNorm, Config, Element, Layout, WeightOrder, Weights, f16};
+use batchnorm::backend::Arg;
+use batchnorm::{Activation, BatchNorm, Config, Element, Layout, WeightOrder, Weights, f16};
 use batchnorm_testkit::ordinary;
 
 use crate::trained_layer;
@@ -92,7 +93,7 @@ fn a_fold_that_cannot_be_right_is_named_and_changes_no_weight() {
         (&plain, &[4, 1], WeightOrder::Transposed { groups: 3 }, None, "groups must be a divisor"),
         (&plain, &[4, 1], WeightOrder::Transposed { groups: 0 }, None, "groups must be a divisor"),
         (&untracked, &[2, 2], first, None, "keeps no running statistics"),
-        (&negative, &[2, 2], first, None, "variance of channel 1 must be zero or more"),
+        (&negative, &[2, 2], first, None, "of channel 1 must be finite"),
         (&changed(|it| it.epsilon = -1.0), &[2, 2], first, None, "epsilon"),
         (&changed(|it| it.shift = Some(vec![0.])), &[2, 2], first, None, "shift must hold 2"),
         (

@@ -2,7 +2,8 @@
 
 use std::ops::Range;
 
-use batchnorm::{Activation, Arg, Element, Estimator, Format, Layout, Op, Result, Running, Saved};
+use batchnorm::backend::Arg;
+use batchnorm::{Activation, Element, Estimator, Format, Layout, Op, Result, Running, Saved};
 use batchnorm::{SyncGroup, View, ViewMut};
 use batchnorm_testkit::{Audit, Tolerance, ordinary};
 use itertools::{Itertools, iproduct};

@@ -1,6 +1,5 @@
-use batchnorm::{
-    Arg, BatchNorm, Config, DType, Element, Estimator, Format, Layout, Op, Population,
-};
+use batchnorm::backend::Arg;
+use batchnorm::{BatchNorm, Config, DType, Element, Estimator, Format, Layout, Op, Population};
 use batchnorm::{Running, SyncGroup, View, ViewMut};
 use batchnorm_core::with_element;
 use batchnorm_testkit::{Audit, Tolerance, ordinary};

@@ -1,6 +1,5 @@
-use batchnorm::{
-    Arg, BatchNorm, Collective, DType, Dy, Error, ExchangeError, Grad, Invalid, Layout,
-};
+use batchnorm::backend::Arg;
+use batchnorm::{BatchNorm, Collective, DType, Dy, Error, ExchangeError, Grad, Invalid, Layout};
 use batchnorm::{Op, Pass, Saved, SavedMut, SyncError, SyncGroup, View, ViewMut};
 use batchnorm_core::with_element;
 

@@ -1,43 +1,11 @@
 //! A training pass taken apart, so that what its first step measures can be merged with more.
 
-use crate::op::Receiver;
-use crate::validate::takes;
-use crate::{Access, Activation, Arg, Device, Element, GradSums, Invalid, Moments, Op, Pass};
-use crate::{Reason, Result, Stored, with_element};
-
-/// What the first step of a pass finds out about one channel: [`Moments`] or [`GradSums`].
-pub trait Record: Stored + Default {
-    /// The pass.
-    const PASS: Pass;
-    /// Its two steps.
-    const STEPS: [Pass; 2];
-    /// The argument that carries these records from one step to the other.
-    const ARG: Arg;
-
-    /// The record of both sets of values together.
-    #[must_use]
-    fn merge(self, other: Self) -> Self;
-}
-
-impl Record for Moments {
-    const PASS: Pass = Pass::Forward;
-    const STEPS: [Pass; 2] = [Pass::Moments, Pass::Apply];
-    const ARG: Arg = Arg::Moments;
-
-    fn merge(self, other: Self) -> Self {
-        self.merge(other)
-    }
-}
-
-impl Record for GradSums {
-    const PASS: Pass = Pass::Backward;
-    const STEPS: [Pass; 2] = [Pass::GradSums, Pass::GradApply];
-    const ARG: Arg = Arg::GradSums;
-
-    fn merge(self, other: Self) -> Self {
-        self.merge(other)
-    }
-}
+use super::validate::takes;
+use super::{Op, Saved};
+use crate::activation::Activation;
+use crate::error::{Invalid, Reason, Result};
+use crate::types::{Access, Arg, Device, Element, GradSums, Mergeable, Pass};
+use crate::with_element;
 
 /// A host [`Op::forward`] or [`Op::backward`], with all its options, as two steps.
 ///
@@ -50,7 +18,7 @@ pub struct Split<'a, R> {
     own: Vec<R>,
 }
 
-impl<'a, R: Record> Split<'a, R> {
+impl<'a, R: Mergeable> Split<'a, R> {
     /// Takes `whole` apart. Its steps are validated when they are run, like any op.
     pub fn new(mut whole: Op<'a>) -> Result<Self> {
         if whole.pass != R::PASS {
@@ -63,11 +31,11 @@ impl<'a, R: Record> Split<'a, R> {
         whole.check_given()?;
         if R::PASS == Pass::Backward {
             let why = "backward is synchronised only if forward was, and saved into a `Saved`";
-            let moments = whole.origin.and_then(|origin| origin.moments.as_ref());
+            let moments = whole.saved.and_then(Saved::moments);
             let moments = moments.ok_or(Invalid::Missing { arg: Arg::Moments, why })?;
             whole.bind(Arg::Moments, moments.into(), Access::Read);
         } else if whole.buffers[Arg::Saved as usize].is_some() {
-            let why = "merged moments are kept in a `Saved`, and not in lent memory";
+            let why = "a synchronised call saves into a `Saved`, and not into lent memory";
             return Err(Invalid::Missing { arg: Arg::Saved, why }.into());
         }
         Ok(Self { own: crate::try_zeros(whole.x.layout().channels())?, whole })
@@ -101,9 +69,8 @@ impl<'a, R: Record> Split<'a, R> {
         };
         let mut op = self.whole.step(R::STEPS[1], |arg, _| !is_left(arg));
         op.bind(R::ARG, merged.into(), Access::Read);
-        if let Some(Receiver::Saved(saved)) = &mut self.whole.receiver {
-            op.receiver = Some(Receiver::Saved(saved));
-        }
+        op.saves_into = self.whole.saves_into.as_deref_mut();
+        op.records_into = self.whole.records_into.as_deref_mut();
         op
     }
 
@@ -121,7 +88,7 @@ impl<'a> Op<'a> {
     /// Another pass on some of this op's arguments. The caller sees to it that this op is not used
     /// meanwhile.
     fn step(&self, pass: Pass, keeps: impl Fn(Arg, Access) -> bool) -> Op<'a> {
-        let mut op = Op { pass, receiver: None, ..*self };
+        let mut op = Op { pass, saves_into: None, records_into: None, old_tag_out: None, ..*self };
         for &arg in Arg::ALL {
             if op.accesses[arg as usize].is_some_and(|access| !keeps(arg, access)) {
                 (op.accesses[arg as usize], op.buffers[arg as usize]) = (None, None);

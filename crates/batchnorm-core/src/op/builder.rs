@@ -1,8 +1,10 @@
 //! One call, as the caller describes it.
 
-use crate::saved::{Destination, Origin};
-use crate::{Access, Activation, Arg, Buffer, BufferMut, DType, Estimator, Layout, Momentum, Pass};
-use crate::{PerTensor, Preset, Running, Saved, SavedMut, SavedRef, Stream, Tag, View, ViewMut};
+use super::saved::{Destination, Source};
+use super::{ForwardRecord, Preset, Running, Saved, SavedMut, SavedRef};
+use crate::activation::Activation;
+use crate::memory::{Buffer, BufferMut, Layout, View, ViewMut};
+use crate::types::{Access, Arg, DType, Estimator, Momentum, Pass, PerTensor, Stream, Tag};
 
 /// What becomes of a gradient. To skip one, do not name it. A bare output converts to
 /// [`Grad::Write`].
@@ -50,13 +52,6 @@ impl<'a> From<View<'a>> for Dy<'a> {
     }
 }
 
-/// Who learns what a forward call saved.
-#[derive(Debug)]
-pub(crate) enum Receiver<'a> {
-    Saved(&'a mut Saved),
-    Tag(&'a mut Tag),
-}
-
 /// One batch-norm call: a pass, its borrowed memory and its options.
 ///
 /// A constructor takes what the pass cannot do without, and the other methods add to it. Nothing is
@@ -85,10 +80,17 @@ pub struct Op<'a> {
     pub(crate) activation: Activation,
     pub(crate) update: Option<(Momentum, Estimator)>,
     pub(crate) stream: Stream,
-    pub(crate) receiver: Option<Receiver<'a>>,
-    pub(crate) origin: Option<&'a Origin>,
-    /// What the attachment of a backward call holds.
-    pub(crate) tag: Tag,
+    pub(crate) ranks: usize,
+    /// What a forward call fills besides its buffers.
+    pub(crate) saves_into: Option<&'a mut Saved>,
+    pub(crate) records_into: Option<&'a mut ForwardRecord>,
+    /// What a backward call has from forward besides its buffers.
+    pub(crate) saved: Option<&'a Saved>,
+    pub(crate) forward: Option<&'a ForwardRecord>,
+    /// A bit for each argument that is `saved`'s copy, in whose place the caller may give their own.
+    pub(crate) inherited: u32,
+    pub(crate) old_tag_out: Option<&'a mut Tag>,
+    pub(crate) old_tag: Tag,
 }
 
 /// The whole passes.
@@ -120,28 +122,54 @@ impl<'a> Op<'a> {
         Self::new(Pass::Forward, x).tensor(Arg::Y, y.0, Access::Write)
     }
 
-    /// The gradients of [`Self::forward`]. Give it that call's scale, and with an activation its
-    /// [output](Self::output) (SiLU: its shift and residual). Name each gradient that you want.
+    /// The gradients of [`Self::forward`]. Name each gradient that you want.
+    ///
+    /// The epsilon and the activation come from forward's record, and a [`Saved`] also brings the
+    /// scale and the shift. Give it the rest of what forward had: the mask, and for an activation
+    /// the [output](Self::output) or the residual, as its [derivative](Activation::derivative) needs.
+    /// What is missing or differs is an error.
     #[inline]
     pub fn backward(x: View<'a>, dy: impl Into<Dy<'a>>, saved: impl Into<SavedRef<'a>>) -> Self {
-        let saved = saved.into();
+        let SavedRef { source, workspace } = saved.into();
         let mut op = Self::new(Pass::Backward, x).dy(dy.into());
-        if let Some(statistics) = saved.statistics {
-            op.bind(Arg::Saved, statistics, Access::Read);
+        match source {
+            Source::Owned(saved) => {
+                if let Some(statistics) = saved.statistics() {
+                    op.bind(Arg::Saved, statistics, Access::Read);
+                }
+                op.bind(Arg::Workspace, (&saved.workspace).into(), Access::Read);
+                for (arg, copy) in saved.parameters() {
+                    if let Some(copy) = copy {
+                        op.bind(arg, copy, Access::Read);
+                        op.inherited |= 1 << arg as u32;
+                    }
+                }
+                op.saved = Some(saved);
+                op.follow(&saved.record);
+            }
+            Source::Lent(statistics, record) => {
+                op.bind(Arg::Saved, statistics, Access::Read);
+                op.follow(record);
+            }
+            Source::Separate { mean, spread: (arg, spread), epsilon } => {
+                op.bind(Arg::Mean, mean, Access::Read);
+                op.bind(arg, spread, Access::Read);
+                op.epsilon = epsilon;
+            }
+            Source::Old(statistics, tag) => {
+                op.bind(Arg::Saved, statistics, Access::Read);
+                op.old_tag = tag;
+            }
         }
-        if let Some((attachment, tag)) = saved.attachment {
-            op.bind(Arg::Attachment, attachment, Access::Read);
-            op.tag = tag;
-        }
-        if let Some(origin) = saved.origin {
-            (op.epsilon, op.activation) = (origin.epsilon, origin.activation);
-            op.origin = Some(origin);
+        if let Some(workspace) = workspace {
+            op.bind(Arg::Workspace, workspace, Access::Read);
         }
         op
     }
 
     /// The gradients of [`Self::inference`], for training through frozen statistics. Give it that
-    /// call's epsilon and activation, and the rest as for [`Self::backward`].
+    /// call's [record](Self::matching), or else its epsilon and activation, and the rest as for
+    /// [`Self::backward`].
     #[inline]
     pub fn frozen_backward(
         x: View<'a>,
@@ -157,8 +185,7 @@ impl<'a> Op<'a> {
 /// machines can be merged. `moments` and `sums` hold one [`Moments`](crate::Moments) or
 /// [`GradSums`](crate::GradSums) per channel.
 impl<'a> Op<'a> {
-    /// The first half of forward: measures `x`. Give it the scale that will be applied, if any: a
-    /// large one needs a more exact mean.
+    /// The first half of forward: measures `x`.
     pub fn moments(x: View<'a>, moments: impl Into<BufferMut<'a>>) -> Self {
         Self::new(Pass::Moments, x).buffer(Arg::Moments, moments.into().0, Access::Write)
     }
@@ -230,7 +257,7 @@ impl<'a> Op<'a> {
         self
     }
 
-    /// Leaves out padding. `mask` has a `bool` (or a byte) for each index of the non-channel axes,
+    /// Leaves out the positions that are not valid. `mask` has a `bool` (or a byte) for each index of the non-channel axes,
     /// in row-major order. Where it is false, no input counts, even a NaN, and `y`, `dx` and
     /// `dresidual` are zero. Backward needs the forward call's mask.
     #[inline]
@@ -239,7 +266,7 @@ impl<'a> Op<'a> {
     }
 
     /// [`Self::mask`] for sequences. `lengths` has a `u64` for each index of the first non-channel
-    /// axis: how many indices of the last non-channel axis are not padding.
+    /// axis: how many indices of the last non-channel axis are valid.
     #[inline]
     pub fn lengths(self, lengths: impl Into<Buffer<'a>>) -> Self {
         self.buffer(Arg::Lengths, lengths.into(), Access::Read)
@@ -262,20 +289,47 @@ impl<'a> Op<'a> {
     /// Keeps what [`Self::backward`] needs.
     #[inline]
     pub fn save(mut self, saved: impl Into<SavedMut<'a>>) -> Self {
-        match saved.into().0 {
+        let SavedMut { destination, workspace, old_tag } = saved.into();
+        self.old_tag_out = old_tag;
+        match destination {
             Destination::Owned(saved) => {
                 // It has no address until the plan has said how large it must be.
                 self.declare(Arg::Saved, Access::Write);
-                self.receiver = Some(Receiver::Saved(saved));
+                // It has a workspace of its own.
+                self.repeated = self.repeated.or(workspace.is_some().then_some(Arg::Workspace));
+                self.saves_into = Some(saved);
             }
-            Destination::Lent { statistics, attachment } => {
-                self.bind(Arg::Saved, statistics.0, Access::Write);
-                if let Some((attachment, tag)) = attachment {
-                    self.bind(Arg::Attachment, attachment.0, Access::Write);
-                    self.receiver = Some(Receiver::Tag(tag));
-                }
-            }
+            Destination::Lent(statistics) => self.bind(Arg::Saved, statistics.0, Access::Write),
         }
+        if let Some(workspace) = workspace {
+            self.bind(Arg::Workspace, workspace.0, Access::Write);
+        }
+        self
+    }
+
+    /// Records what this forward, inference or `apply` call does, for its backward call:
+    /// see [`SavedRef::new`] and [`Self::matching`]. A [`Saved`] has a record of its own.
+    #[inline]
+    pub fn record(mut self, record: &'a mut ForwardRecord) -> Self {
+        self.records_into = Some(record);
+        self
+    }
+
+    /// Gives `frozen_backward`, `grad_sums` or `grad_apply` the record of the call whose gradients it
+    /// finds. It takes the epsilon and the activation from there, and anything that differs is an
+    /// error.
+    #[inline]
+    pub fn matching(mut self, record: &'a ForwardRecord) -> Self {
+        self.follow(record);
+        self
+    }
+
+    /// Says that the moments and sums which this step reads hold the records of this many ranks, one
+    /// rank's after another's, as an all-gather leaves them. The step merges them in that order, on
+    /// the tensors' device.
+    #[inline]
+    pub fn ranks(mut self, ranks: usize) -> Self {
+        self.ranks = ranks;
         self
     }
 
@@ -345,18 +399,37 @@ impl<'a> Op<'a> {
             activation: Activation::Identity,
             update: None,
             stream: Stream::default(),
-            receiver: None,
-            origin: None,
-            tag: Tag::NONE,
+            ranks: 1,
+            saves_into: None,
+            records_into: None,
+            saved: None,
+            forward: None,
+            inherited: 0,
+            old_tag_out: None,
+            old_tag: Tag::NONE,
         };
         op.tensor(Arg::X, x, Access::Read)
     }
 
     #[inline(always)]
+    fn follow(&mut self, record: &'a ForwardRecord) {
+        if let Some(options) = record.options() {
+            (self.epsilon, self.activation) = options;
+        }
+        self.forward = Some(record);
+    }
+
+    #[inline(always)]
     fn declare(&mut self, arg: Arg, access: Access) {
-        if self.accesses[arg as usize].replace(access).is_some() {
+        if self.accesses[arg as usize].replace(access).is_some() && !self.inherits(arg) {
             self.repeated = Some(arg);
         }
+        self.inherited &= !(1 << arg as u32);
+    }
+
+    #[inline(always)]
+    pub(crate) fn inherits(&self, arg: Arg) -> bool {
+        self.inherited >> arg as u32 & 1 == 1
     }
 
     #[inline(always)]

@@ -1,80 +1,10 @@
 //! Borrowed flat memory on any device, with its type known at run time.
 
-use std::fmt;
 use std::marker::PhantomData;
+use std::mem::MaybeUninit;
 
-use half::{bf16, f16};
-
-use crate::{DType, Device, Error, GradSums, Moments, Result};
-
-/// What a [`Buffer`] holds.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-#[non_exhaustive]
-pub enum Scalar {
-    /// Tensor elements, parameters or statistics.
-    Float(DType),
-    /// Scratch, an attachment or a mask.
-    U8,
-    /// A batch counter or lengths.
-    U64,
-}
-
-impl Scalar {
-    /// Bytes per value, which is also the alignment needed.
-    pub const fn size(self) -> usize {
-        match self {
-            Self::Float(dtype) => dtype.size(),
-            Self::U8 => 1,
-            Self::U64 => 8,
-        }
-    }
-}
-
-impl From<DType> for Scalar {
-    fn from(dtype: DType) -> Self {
-        Self::Float(dtype)
-    }
-}
-
-impl fmt::Display for Scalar {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        match self {
-            Self::Float(dtype) => dtype.fmt(f),
-            Self::U8 => f.write_str("u8"),
-            Self::U64 => f.write_str("u64"),
-        }
-    }
-}
-
-mod sealed {
-    pub trait Sealed {}
-}
-
-/// A type whose slices are buffers: one [`Scalar`], or a record of several of a kind.
-pub trait Stored: bytemuck::Pod + Send + Sync + sealed::Sealed {
-    /// What it is made of.
-    const SCALAR: Scalar;
-}
-
-macro_rules! stored {
-    ($($type:ty => $scalar:expr,)*) => {$(
-        impl sealed::Sealed for $type {}
-        impl Stored for $type {
-            const SCALAR: Scalar = $scalar;
-        }
-    )*};
-}
-
-stored! {
-    f32 => Scalar::Float(DType::F32),
-    f64 => Scalar::Float(DType::F64),
-    f16 => Scalar::Float(DType::F16),
-    bf16 => Scalar::Float(DType::BF16),
-    u8 => Scalar::U8,
-    u64 => Scalar::U64,
-    Moments => Scalar::Float(DType::F64),
-    GradSums => Scalar::Float(DType::F64),
-}
+use crate::error::{Error, Result};
+use crate::types::{Device, Scalar, Stored};
 
 /// Memory that a call reads. References to slices, arrays and vectors convert into it.
 #[derive(Clone, Copy, Debug)]
@@ -82,7 +12,11 @@ pub struct Buffer<'a> {
     address: *mut u8,
     len: usize,
     scalar: Scalar,
-    device: Device,
+    /// 0 for the host, or else one more than the GPU's ordinal. An op moves two dozen buffers with
+    /// each option that it is given, so they are kept small.
+    device: u32,
+    /// Whether it came from [`BufferMut::from_uninit`].
+    pub(crate) is_uninit: bool,
     borrow: PhantomData<&'a [u8]>,
 }
 
@@ -99,6 +33,7 @@ impl<'a> Buffer<'a> {
     /// For `'a`, the values that a call reads must be initialised memory of that device, and nothing
     /// may write them, the call's own outputs included. Under a [`View`](crate::View) this concerns
     /// only the elements and padding that the layout names, not the gaps between them.
+    #[inline]
     pub unsafe fn from_raw_parts(
         address: *const u8,
         len: usize,
@@ -109,7 +44,13 @@ impl<'a> Buffer<'a> {
             address: address.cast_mut(),
             len,
             scalar: scalar.into(),
-            device,
+            device: match device {
+                Device::Host => 0,
+                Device::Cuda(ordinal) => {
+                    u32::try_from(ordinal).unwrap_or(u32::MAX).saturating_add(1)
+                }
+            },
+            is_uninit: false,
             borrow: PhantomData,
         }
     }
@@ -135,14 +76,15 @@ impl<'a> Buffer<'a> {
     }
 
     /// Where it is.
+    #[inline]
     pub fn device(&self) -> Device {
-        self.device
+        self.device.checked_sub(1).map_or(Device::Host, |ordinal| Device::Cuda(ordinal as usize))
     }
 
     fn host<T: Stored>(slice: *const [T]) -> Self {
         let len = slice.len() * (size_of::<T>() / T::SCALAR.size());
         let address = slice.cast::<u8>().cast_mut();
-        Self { address, len, scalar: T::SCALAR, device: Device::Host, borrow: PhantomData }
+        Self { address, len, scalar: T::SCALAR, device: 0, is_uninit: false, borrow: PhantomData }
     }
 }
 
@@ -167,6 +109,17 @@ impl<'a> BufferMut<'a> {
     ) -> Self {
         // SAFETY: the caller promises more than a shared buffer needs.
         Self(unsafe { Buffer::from_raw_parts(address, len, scalar, device) })
+    }
+
+    /// Borrows fresh host memory for an output tensor. Once a call that writes it has succeeded, the
+    /// layout's elements are initialised, on any backend.
+    ///
+    /// # Safety
+    ///
+    /// No call may read it before then, as running in place or accumulating would.
+    #[inline]
+    pub unsafe fn from_uninit<T: Stored>(memory: &'a mut [MaybeUninit<T>]) -> Self {
+        Self(Buffer { is_uninit: true, ..Buffer::host(&raw mut *memory as *const [T]) })
     }
 
     /// The same memory, to read.

@@ -4,7 +4,10 @@ use std::cmp::Reverse;
 
 use arrayvec::ArrayVec;
 
-use crate::{Arg, MAX_RANK, PerTensor, Problem};
+use super::Problem;
+use crate::MAX_RANK;
+use crate::memory::ChannelAxis;
+use crate::types::{Arg, PerTensor};
 
 /// A run of indices that all of a problem's tensors step through together.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
@@ -15,24 +18,6 @@ pub struct Axis {
     pub strides: PerTensor<usize>,
 }
 
-/// How one tensor places its channels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub struct ChannelAxis {
-    /// The stride from one block to the next.
-    pub stride: usize,
-    /// The adjacent channels in a block: 1 unless the layout is blocked.
-    pub block: usize,
-}
-
-impl ChannelAxis {
-    /// The offset of a channel, or of a padding lane after the last.
-    #[inline]
-    pub fn offset(&self, channel: usize) -> usize {
-        // Blocks are powers of two.
-        (channel >> self.block.trailing_zeros()) * self.stride + (channel & (self.block - 1))
-    }
-}
-
 /// A problem's index space in the memory order of one of its tensors, the *lead*. Axes of size 1 are
 /// dropped, and axes that every tensor steps through as one are merged.
 ///
@@ -41,7 +26,7 @@ impl ChannelAxis {
 /// *planar* for a long one, and *interleaved* for a short one (1 in channels-last and blocked
 /// layouts).
 ///
-/// With [padding](Problem::padding), the axes keep the shape's order, so that `row × inner.size +
+/// With a [mask](Problem::mask), the axes keep the shape's order, so that `row × inner.size +
 /// inner` is the mask's position.
 #[derive(Clone, Debug, PartialEq, Eq, Hash)]
 pub struct Geometry {
@@ -70,7 +55,7 @@ impl Geometry {
         }
         let mut order: ArrayVec<usize, MAX_RANK> =
             (0..dims.len()).filter(|&axis| axis != channel_axis && dims[axis] > 1).collect();
-        if problem.padding().is_none() {
+        if problem.mask().is_none() {
             // A broadcast axis has no place in memory order, so it goes outermost.
             order.sort_by_key(|&axis| Reverse(stride(lead, axis).wrapping_sub(1)));
         }

@@ -1,16 +1,15 @@
 //! The one place where a call's arguments are checked.
 
-use crate::mask::sequence_shape;
-use crate::op::Receiver;
-use crate::{
-    Access, Activation, Arg, Buffer, DType, Derivative, Device, Estimator, GradSums, Invalid,
-    Layout,
-};
-use crate::{
-    Moments, Momentum, Op, Pass, PerTensor, Problem, Result, SavedArray, Scalar, Validity,
-};
+use super::record::Values;
+use super::{ForwardRecord, Op};
+use crate::activation::{Activation, Derivative};
+use crate::error::{Invalid, Result};
+use crate::memory::{Buffer, Layout, Validity, sequence_shape};
+use crate::problem::Problem;
+use crate::types::{Access, Arg, DType, Device, Estimator, GradSums, Moments, Momentum, Pass};
+use crate::types::{PerTensor, SavedArray, Scalar, Tag};
 
-impl Op<'_> {
+impl<'a> Op<'a> {
     /// Checks every argument, and returns what a plan for this call depends on.
     pub fn problem(&self) -> Result<Problem> {
         self.check_given()?;
@@ -18,7 +17,7 @@ impl Op<'_> {
         self.check_values()?;
 
         let mut accesses = self.accesses;
-        accesses[Arg::Attachment as usize] = None;
+        accesses[Arg::Workspace as usize] = None;
         if self.pass.is_backward() {
             if self.activation.derivative() != Derivative::FromOutput {
                 accesses[Arg::Y as usize] = None;
@@ -35,14 +34,64 @@ impl Op<'_> {
             epsilon: self.epsilon,
             activation: self.activation,
             in_place: self.in_place,
+            ranks: self.ranks,
             accesses,
             x: *self.x.layout(),
             others: self.other_layouts(&accesses)?,
         };
-        if let Some(origin) = self.origin {
-            origin.check(&problem)?;
+        if let Some(record) = self.forward {
+            record.check(&problem, self.values(&problem))?;
         }
         Ok(problem)
+    }
+
+    /// The record that this call would leave if it filled no workspace. With it, backward can be
+    /// planned before forward has run.
+    pub fn planned_record(&self) -> Result<ForwardRecord> {
+        if !gives_y(self.pass) {
+            return Err(self.misplaced("a record to fill").into());
+        }
+        Ok(self.make_record(&self.problem()?, Tag::NONE))
+    }
+
+    /// The record of this op, which has been validated into `problem`.
+    #[inline]
+    pub(crate) fn make_record(&self, problem: &Problem, workspace: Tag) -> ForwardRecord {
+        ForwardRecord::new(problem, self.values(problem), workspace)
+    }
+
+    #[inline]
+    fn values(&self, problem: &Problem) -> Values {
+        let bytes = |arg| self.host_bytes(arg).filter(|_| !self.inherits(arg));
+        Values::read(problem, self.validity(), bytes)
+    }
+
+    /// The content of an input that is not a tensor, if the op has it on the host.
+    #[inline]
+    pub(crate) fn host_bytes(&self, input: Arg) -> Option<&'a [u8]> {
+        let buffer = self.buffers[input as usize].filter(|it| it.device() == Device::Host)?;
+        match buffer.len() * buffer.scalar().size() {
+            // An empty buffer may have any address.
+            0 => Some(&[]),
+            // SAFETY: all of such an input is initialised, and nothing writes it for `'a`.
+            len => Some(unsafe { std::slice::from_raw_parts(buffer.address(), len) }),
+        }
+    }
+
+    /// The mask or lengths of a host op that `check_given` has passed.
+    #[inline]
+    fn validity(&self) -> Option<Validity<'a>> {
+        let address =
+            |arg: Arg| self.buffers[arg as usize].map_or(std::ptr::null(), |it| it.address());
+        match self.x.device() {
+            // SAFETY: `check_buffer` has passed both, and the op borrows them.
+            Device::Host => unsafe { Validity::read(self.x.layout(), address) },
+            _ => None,
+        }
+    }
+
+    fn misplaced(&self, option: &'static str) -> Invalid {
+        Invalid::Misplaced { option, pass: self.pass }
     }
 
     /// Checks each option and argument that the op has, on its own.
@@ -52,6 +101,8 @@ impl Op<'_> {
             return Err(Invalid::Repeated { arg });
         }
         self.check_options()?;
+        // A `Saved` of another shape or type would otherwise show as a fault in one of its parts.
+        self.forward.map_or(Ok(()), |record| self.check_tensor(record))?;
         for &arg in Arg::ALL {
             let Some(access) = self.accesses[arg as usize] else { continue };
             if !takes(self.pass, arg, access) {
@@ -64,11 +115,30 @@ impl Op<'_> {
         Ok(())
     }
 
+    #[inline]
+    fn check_tensor(&self, record: &ForwardRecord) -> Result<(), Invalid> {
+        match self.saved {
+            // `check_presence` has better words for one that is empty.
+            Some(_) if record.options().is_none() => Ok(()),
+            _ => record.check_tensor(self.x.layout(), self.dtype()),
+        }
+    }
+
     fn check_options(&self) -> Result<(), Invalid> {
         let require = |holds: bool, name, expected, actual| match holds {
             true => Ok(()),
             false => Err(Invalid::Value { name, expected, actual }),
         };
+        if self.records_into.is_some() && !gives_y(self.pass) {
+            return Err(self.misplaced("a record to fill"));
+        }
+        if self.forward.is_some() && !self.pass.is_backward() {
+            return Err(self.misplaced("a record to match"));
+        }
+        if self.ranks != 1 && self.accesses[Arg::Moments as usize] != Some(Access::Read) {
+            return Err(self.misplaced("ranks"));
+        }
+        require(self.ranks > 0, "ranks", "1 or more", 0.0)?;
         require(self.epsilon >= 0.0, "epsilon", "zero or more", self.epsilon)?;
         if let Activation::LeakyRelu { slope } = self.activation {
             require(
@@ -88,7 +158,11 @@ impl Op<'_> {
     fn check_buffer(&self, arg: Arg, buffer: &Buffer) -> Result<(), Invalid> {
         let channels = self.x.layout().channels();
         let param = Scalar::from(self.dtype().param());
-        let records = |bytes| (DType::F64.into(), Some(channels * (bytes / size_of::<f64>())));
+        let records = |bytes: usize| {
+            let is_read = self.accesses[arg as usize] == Some(Access::Read);
+            let words = channels * (bytes / size_of::<f64>());
+            (DType::F64.into(), Some(words.saturating_mul(if is_read { self.ranks } else { 1 })))
+        };
         let (scalar, len) = match arg {
             _ if Arg::TENSORS.contains(&arg) => (self.dtype().into(), None),
             Arg::Saved => (param, Some(SavedArray::COUNT * channels)),
@@ -97,15 +171,26 @@ impl Op<'_> {
             Arg::Batches => (Scalar::U64, Some(1)),
             Arg::Mask => (Scalar::U8, Some(self.x.layout().values_per_channel())),
             Arg::Lengths => (Scalar::U64, Some(sequence_shape(self.x.layout())?[0])),
-            Arg::Attachment => (Scalar::U8, None),
+            Arg::Workspace => (Scalar::U8, None),
             _ => (param, Some(channels)),
         };
         check_memory(arg, buffer, scalar, self.x.device())?;
         match len {
             Some(expected) if expected != buffer.len() => {
-                Err(Invalid::Length { arg, expected, actual: buffer.len() })
+                Err(self.wrong_length(arg, expected, buffer.len()))
             }
             _ => Ok(()),
+        }
+    }
+
+    #[cold]
+    fn wrong_length(&self, arg: Arg, expected: usize, actual: usize) -> Invalid {
+        let (dims, axis) = (self.x.layout().dims().to_vec(), self.x.layout().channel_axis());
+        match arg {
+            Arg::Saved | Arg::Moments | Arg::GradSums | Arg::Batches | Arg::Mask | Arg::Lengths => {
+                Invalid::Length { arg, expected, actual }
+            }
+            _ => Invalid::PerChannel { arg, expected, actual, dims, axis },
         }
     }
 
@@ -114,18 +199,24 @@ impl Op<'_> {
             None if needed => Err(Invalid::Missing { arg, why }),
             _ => Ok(()),
         };
-        let why = match self.origin {
+        let why = match self.saved.and_then(|saved| saved.moments()) {
             Some(_) => "forward was synchronised, so backward must be too",
-            None => "no forward call has filled it",
+            None => "no forward call has filled it, so give it to forward with `.save`",
         };
-        require(self.pass == Pass::Backward, Arg::Saved, why)?;
-        let gated =
+        require(self.pass == Pass::Backward && self.saved.is_some(), Arg::Saved, why)?;
+        let reads_y =
             self.pass.is_backward() && self.activation.derivative() == Derivative::FromOutput;
-        require(gated, Arg::Y, "backward reads the activation's derivative from the output")?;
+        let why = "backward reads this activation's derivative from forward's output, so give \
+                   that with `.output`";
+        require(reads_y, Arg::Y, why)?;
         let cumulative = matches!(self.update, Some((Momentum::Cumulative, _)));
-        require(cumulative, Arg::Batches, "a cumulative average needs the batch counter")?;
-        match (&self.receiver, self.x.device()) {
-            (Some(Receiver::Saved(_)), expected) if expected != Device::Host => {
+        require(
+            cumulative,
+            Arg::Batches,
+            "a cumulative average needs the counter of `Running::batches`",
+        )?;
+        match (&self.saves_into, self.x.device()) {
+            (Some(_), expected) if expected != Device::Host => {
                 Err(Invalid::Device { arg: Arg::Saved, expected, actual: Device::Host })
             }
             _ => Ok(()),
@@ -135,16 +226,10 @@ impl Op<'_> {
     /// The checks that read a host call's per-position or per-channel arguments.
     fn check_values(&self) -> Result<(), Invalid> {
         let x = self.x.layout();
-        let address =
-            |arg: Arg| self.buffers[arg as usize].map_or(std::ptr::null(), |it| it.address());
         if self.accesses[Arg::Mask as usize].and(self.accesses[Arg::Lengths as usize]).is_some() {
             return Err(Invalid::MaskAndLengths);
         }
-        let validity = match self.x.device() {
-            // SAFETY: `check_buffer` has passed both, and the op borrows them.
-            Device::Host => unsafe { Validity::read(x, address) },
-            _ => None,
-        };
+        let validity = self.validity();
         validity.as_ref().map_or(Ok(()), Validity::check)?;
 
         let Some((_, Estimator::Unbiased)) = self.update else { return Ok(()) };
@@ -153,8 +238,10 @@ impl Op<'_> {
                 x.channels() > 0 && validity.map_or(x.values_per_channel(), |it| it.count()) == 1
             }
             Some(moments) if moments.device() == Device::Host => (0..x.channels()).any(|channel| {
-                // SAFETY: `check_buffer` found an aligned host buffer with a record per channel.
-                unsafe { (*moments.address().cast::<Moments>().add(channel)).count == 1.0 }
+                let first = moments.address().cast::<Moments>();
+                // SAFETY: `check_buffer` found an aligned host record for each rank and channel.
+                let count = |rank| unsafe { (*first.add(rank * x.channels() + channel)).count };
+                (0..self.ranks).map(count).sum::<f64>() == 1.0
             }),
             // Reading them would wait for the device. There the variance comes out as NaN, and the
             // channel keeps its running statistics.
@@ -212,19 +299,25 @@ pub(crate) fn check_memory(
     Ok(())
 }
 
+#[inline]
+fn gives_y(pass: Pass) -> bool {
+    matches!(pass, Pass::Inference | Pass::Forward | Pass::Apply)
+}
+
 /// Whether a pass accepts an argument with this access.
 #[inline]
 pub(crate) fn takes(pass: Pass, arg: Arg, access: Access) -> bool {
-    let gives_y = matches!(pass, Pass::Inference | Pass::Forward | Pass::Apply);
+    let gives_y = gives_y(pass);
     match arg {
         // Only the constructors bind these.
         Arg::X | Arg::Dy | Arg::Mean | Arg::Variance | Arg::Moments | Arg::GradSums => true,
+        Arg::InverseDeviation => true,
         Arg::Scale | Arg::Mask | Arg::Lengths => true,
         Arg::Shift | Arg::Residual => pass != Pass::Moments,
         Arg::Y => gives_y || pass.is_backward(),
         Arg::Dx | Arg::DResidual => pass.is_backward() && pass != Pass::GradSums,
         Arg::DScale | Arg::DShift => pass.is_backward() && pass != Pass::GradApply,
-        Arg::Saved | Arg::Attachment => pass == Pass::Forward || access == Access::Read,
+        Arg::Saved | Arg::Workspace => pass == Pass::Forward || access == Access::Read,
         Arg::RunningMean
         | Arg::RunningVariance
         | Arg::UpdatedMean

@@ -1,16 +1,19 @@
 //! What a backend implements.
 
 use std::fmt::Debug;
-use std::hash::{BuildHasher, Hash};
 
-use crate::{Call, Problem, Reason, Result};
+use super::Call;
+use crate::error::{Reason, Result};
+use crate::problem::Problem;
+use crate::types::Workspace;
 
 /// An implementation of batch norm that takes some problems and refuses the others.
 ///
 /// # Safety
 ///
 /// [`Self::kernel`] must return a kernel that was made for exactly the problem it was given, since
-/// [`Plan`](crate::Plan) runs it on that problem's memory.
+/// [`Plan`](crate::Plan) runs it on that problem's memory. If [`Self::writes_every_element`] is
+/// true, its kernels must do so.
 pub unsafe trait Backend: Debug + Send + Sync {
     /// The name that selects it, such as `native`.
     fn name(&self) -> &'static str;
@@ -24,9 +27,23 @@ pub unsafe trait Backend: Debug + Send + Sync {
         1
     }
 
-    /// Whether its kernels leave out [padding](Problem::padding). If not, such problems are refused
+    /// Whether its kernels take a [mask or lengths](Problem::mask). If not, such problems are refused
     /// before it sees them.
     fn takes_masks(&self) -> bool {
+        false
+    }
+
+    /// Whether a kernel that returns `Ok` has written every element of each output tensor, and read
+    /// none before writing it. If not, outputs in fresh memory are zeroed before it runs, so that
+    /// no mistake in a backend can expose uninitialised memory.
+    fn writes_every_element(&self) -> bool {
+        false
+    }
+
+    /// Whether its kernels on a GPU take [unconverted statistics](Problem::unconverted_statistics).
+    /// If not, such problems are refused before it sees them. On the host, [`Plan`](crate::Plan)
+    /// converts them, so no backend sees any.
+    fn converts_statistics(&self) -> bool {
         false
     }
 
@@ -40,7 +57,7 @@ pub fn setting(variable: &str) -> Option<String> {
     (!name.is_empty()).then_some(name)
 }
 
-/// A backend's immutable recipe for one [`Problem`]. It holds no address of any call.
+/// A backend's immutable way to run one [`Problem`]. It holds no address of any call.
 pub trait Kernel: Debug + Send + Sync {
     /// What runs, in a few words, such as `avx512 planar`.
     fn description(&self) -> String;
@@ -49,51 +66,32 @@ pub trait Kernel: Debug + Send + Sync {
     fn scratch_bytes(&self) -> usize;
 
     /// What this forward kernel can leave for backward, or this backward kernel can use.
-    fn attachment(&self) -> Option<Attachment> {
+    fn workspace(&self) -> Option<Workspace> {
+        self.attachment()
+    }
+
+    #[doc(hidden)]
+    fn attachment(&self) -> Option<Workspace> {
         None
     }
 
     /// Computes the call, running update included. On the host, [`Plan`](crate::Plan) counts the
     /// batch afterwards; on a device the kernel does. Empty tensors come here too, if
-    /// there is a per-channel output.
+    /// there is a per-channel output. Before it writes anything, it may still refuse a call for its
+    /// addresses, with [`Reason::from_backend`].
     ///
     /// # Safety
     ///
     /// `call` must be for the problem that this kernel was made for, with the scratch and, if it has
-    /// one, the attachment that this kernel asked for. [`Plan`](crate::Plan) sees to that.
-    unsafe fn run(&self, call: &Call) -> Result<Attached>;
+    /// one, the workspace that this kernel asked for. [`Plan`](crate::Plan) sees to that.
+    unsafe fn run(&self, call: &Call) -> Result<Filled>;
 }
 
-/// Whether a forward kernel filled the call's attachment.
+/// Whether a forward kernel filled the call's workspace.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Attached {
+pub enum Filled {
     /// Backward can use it.
     Yes,
     /// There was none, or backward must do without.
     No,
-}
-
-/// Optional data from a forward kernel to a backward kernel with the same tag: an activation mask,
-/// or a vendor's workspace. It passes through the caller's hands, so no content may make a kernel
-/// access memory out of bounds, and it has no particular alignment.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub struct Attachment {
-    /// Its size.
-    pub bytes: usize,
-    /// Its format.
-    pub tag: Tag,
-}
-
-/// Identifies the format of an [`Attachment`], within one build of the library.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
-pub struct Tag(pub u64);
-
-impl Tag {
-    /// Nothing is attached.
-    pub const NONE: Self = Self(0);
-
-    /// The tag of a format that depends on `parts` alone. They should include the backend's name.
-    pub fn of(parts: impl Hash) -> Self {
-        Self(foldhash::quality::FixedState::default().hash_one(parts).max(1))
-    }
 }

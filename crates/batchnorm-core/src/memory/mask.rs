@@ -1,6 +1,8 @@
-//! Which values of a padded batch count.
+//! Which values of a batch count.
 
-use crate::{Arg, Invalid, Layout};
+use super::Layout;
+use crate::error::Invalid;
+use crate::types::Arg;
 
 /// The [mask](crate::Op::mask) or the [lengths](crate::Op::lengths) of a host call. It covers the
 /// *positions*: the indices of the non-channel axes, in row-major order.
@@ -39,7 +41,7 @@ impl Validity<'_> {
     pub(crate) unsafe fn read(x: &Layout, address: impl Fn(Arg) -> *const u8) -> Option<Self> {
         let (flags, lengths) = (address(Arg::Mask), address(Arg::Lengths));
         if !flags.is_null() {
-            // SAFETY: the caller's.
+            // SAFETY: a validated mask has a byte for each position.
             return Some(Self::Flags(unsafe {
                 std::slice::from_raw_parts(flags, x.values_per_channel())
             }));
@@ -48,7 +50,7 @@ impl Validity<'_> {
             return None;
         }
         let [batch, lines, line] = sequence_shape(x).ok()?;
-        // SAFETY: the caller's.
+        // SAFETY: validated lengths are an aligned `u64` for each sample.
         let lengths = unsafe { std::slice::from_raw_parts(lengths.cast(), batch) };
         Some(Self::Lengths { lengths, lines, line })
     }

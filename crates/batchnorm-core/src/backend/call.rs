@@ -2,7 +2,9 @@
 
 use std::ops::Range;
 
-use crate::{Access, Arg, Device, Estimator, Moments, Momentum, Param, Problem, Stream, Validity};
+use crate::memory::Validity;
+use crate::problem::Problem;
+use crate::types::{Access, Arg, Device, Estimator, Moments, Momentum, Param, Stream};
 
 /// A [`Problem`] with its addresses. Each is on the problem's device, is aligned for its type, and
 /// is valid for all that the argument's [`Access`] and size imply.
@@ -27,8 +29,8 @@ impl Call<'_> {
     /// An argument's address, or null if the call lacks it.
     ///
     /// [`Arg::Scratch`] is aligned to [`SCRATCH_ALIGN`](crate::SCRATCH_ALIGN), and its content is
-    /// arbitrary. [`Arg::Attachment`] is there only if it fits the kernel's
-    /// [`Attachment`](crate::Attachment).
+    /// arbitrary. [`Arg::Workspace`] is there only if it fits the kernel's
+    /// [`Workspace`](crate::Workspace).
     #[inline]
     pub fn address<T>(&self, arg: Arg) -> *mut T {
         self.addresses[arg as usize].cast()
@@ -47,7 +49,7 @@ impl Call<'_> {
     /// The mask or lengths of a host call, if it has either.
     #[inline]
     pub fn validity(&self) -> Option<Validity<'_>> {
-        self.problem.padding().filter(|_| self.problem.device() == Device::Host)?;
+        self.problem.mask().filter(|_| self.problem.device() == Device::Host)?;
         // SAFETY: the call's buffers are validated, on the host, and borrowed while it lives.
         unsafe { Validity::read(self.problem.x(), |arg| self.address::<u8>(arg)) }
     }

@@ -1,6 +1,8 @@
 //! The frameworks' default conventions.
 
-use crate::{Estimator, Layout, Momentum, Result};
+use crate::error::Result;
+use crate::memory::Layout;
+use crate::types::{Estimator, Momentum};
 
 /// The numbers that make a batch norm behave as one framework's does. The default is
 /// [`Preset::PYTORCH`].

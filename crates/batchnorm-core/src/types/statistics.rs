@@ -2,7 +2,8 @@
 
 use bytemuck::{Pod, Zeroable};
 
-use crate::Param;
+use super::element::stored;
+use super::{Arg, DType, Param, Pass, Scalar, Stored};
 
 /// `1 / sqrt(variance + epsilon)`, or 0 where that sum is 0, which makes `y` the shift.
 #[inline(always)]
@@ -91,4 +92,61 @@ impl GradSums {
             dscale: self.dscale + other.dscale,
         }
     }
+}
+
+stored! {
+    Moments => Scalar::Float(DType::F64),
+    GradSums => Scalar::Float(DType::F64),
+}
+
+/// What the first step of a pass finds out about one channel: [`Moments`] or [`GradSums`].
+pub trait Mergeable: Stored + Default {
+    /// The pass.
+    const PASS: Pass;
+    /// Its two steps.
+    const STEPS: [Pass; 2];
+    /// The argument that carries these records from one step to the other.
+    const ARG: Arg;
+
+    /// The record of both sets of values together.
+    #[must_use]
+    fn merge(self, other: Self) -> Self;
+}
+
+impl Mergeable for Moments {
+    const PASS: Pass = Pass::Forward;
+    const STEPS: [Pass; 2] = [Pass::Moments, Pass::Apply];
+    const ARG: Arg = Arg::Moments;
+
+    fn merge(self, other: Self) -> Self {
+        self.merge(other)
+    }
+}
+
+impl Mergeable for GradSums {
+    const PASS: Pass = Pass::Backward;
+    const STEPS: [Pass; 2] = [Pass::GradSums, Pass::GradApply];
+    const ARG: Arg = Arg::GradSums;
+
+    fn merge(self, other: Self) -> Self {
+        self.merge(other)
+    }
+}
+
+/// The per-channel arrays of saved statistics, in the order in which they are stored.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub enum SavedArray {
+    /// The batch mean, rounded to the parameter type.
+    Mean,
+    /// What that rounding left out. Vendor backends write zeros.
+    Remainder,
+    /// The biased batch variance.
+    Variance,
+    /// `1 / sqrt(variance + epsilon)`.
+    InverseDeviation,
+}
+
+impl SavedArray {
+    /// How many there are: lent memory holds `COUNT × C` parameters.
+    pub const COUNT: usize = 4;
 }

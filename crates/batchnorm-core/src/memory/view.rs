@@ -1,6 +1,8 @@
 //! Borrowed tensors: a buffer that is known to hold a layout.
 
-use crate::{Buffer, BufferMut, DType, Device, Invalid, Layout, Result, Scalar};
+use super::{Buffer, BufferMut, Layout};
+use crate::error::{Invalid, Result};
+use crate::types::{DType, Device, Scalar};
 
 /// A tensor that a call reads.
 ///
@@ -28,9 +30,12 @@ impl<'a> View<'a> {
             return Err(Invalid::NotFloat { actual: buffer.scalar() }.into());
         };
         if buffer.len() < layout.span() {
-            return Err(
-                Invalid::ShortBuffer { expected: layout.span(), actual: buffer.len() }.into()
-            );
+            return Err(Invalid::ShortBuffer {
+                dims: layout.dims().to_vec(),
+                expected: layout.span(),
+                actual: buffer.len(),
+            }
+            .into());
         }
         Ok(Self { buffer, layout, dtype })
     }

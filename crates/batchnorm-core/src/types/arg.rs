@@ -69,17 +69,23 @@ args! {
     UpdatedVariance = "updated_variance",
     /// The number of batches so far: one `u64`.
     Batches = "batches",
-    /// A byte for each index of the non-channel axes, nonzero where the values are not padding.
+    /// A byte for each index of the non-channel axes, nonzero where the values are valid.
     Mask = "mask",
-    /// A `u64` for each sample of the batch: how much of the last non-channel axis is not padding.
+    /// A `u64` for each sample of the batch: how much of the last non-channel axis is valid.
     Lengths = "lengths",
     /// Bytes that a forward kernel leaves for its own backward kernel.
-    Attachment = "attachment",
+    Workspace = "workspace",
     /// Bytes that a kernel works in.
     Scratch = "scratch",
+    /// The batch's `1 / sqrt(variance + epsilon)` as a framework kept it, per channel.
+    InverseDeviation = "inverse_deviation",
 }
 
 impl Arg {
+    #[doc(hidden)]
+    #[allow(non_upper_case_globals)]
+    pub const Attachment: Self = Self::Workspace;
+
     pub(crate) const COUNT: usize = Self::ALL.len();
 
     /// The arguments that have a [`Layout`](crate::Layout).

@@ -1,22 +1,37 @@
-//! Walks over views that oneDNN cannot describe: slices, broadcasts and parts of blocked memory.
+//! Element-by-element copies between any two layouts, for views that a kernel cannot address.
 
 use std::cmp::Reverse;
 use std::ops::Range;
 
-use batchnorm_core::{Access, ChannelAxis, Element, Layout};
+use super::{ChannelAxis, Layout};
+use crate::types::{Access, Element};
 
-/// The same indices in two layouts, in the memory order of the first.
+/// A copy between a view and a tensor of the same shape in another layout, on one thread, in the
+/// view's memory order.
+///
+/// ```
+/// use batchnorm_core::{Layout, Repack};
+///
+/// let (view, dense) = (Layout::strided(&[2, 2], &[1, 3], 1)?, Layout::channels_last(&[2, 2])?);
+/// let (from, mut to) = ([1f32, 3., 0., 2., 4.], [0f32; 4]);
+/// // SAFETY: each array spans its layout.
+/// unsafe { Repack::elements(&view, &dense).gather(from.as_ptr(), to.as_mut_ptr()) };
+/// assert_eq!(to, [1., 2., 3., 4.]);
+/// # Ok::<(), batchnorm_core::Error>(())
+/// ```
 #[derive(Debug)]
-pub(crate) struct Walk(Vec<(Range<usize>, [ChannelAxis; 2])>);
+pub struct Repack(Vec<(Range<usize>, [ChannelAxis; 2])>);
 
-impl Walk {
-    /// Over every element of a view and of its dense twin.
-    pub(crate) fn elements(view: &Layout, dense: &Layout) -> Self {
+impl Repack {
+    /// Over every element of a view and of its dense twin, which must have the same shape and
+    /// channel axis.
+    pub fn elements(view: &Layout, dense: &Layout) -> Self {
+        assert_eq!((view.dims(), view.channel_axis()), (dense.dims(), dense.channel_axis()));
         Self::new([view, dense], 0..view.channels())
     }
 
     /// Over the lanes after the last channel of a blocked layout.
-    pub(crate) fn padding(layout: &Layout) -> Self {
+    pub fn padding(layout: &Layout) -> Self {
         let channels = layout.channels();
         Self::new([layout; 2], channels..channels.next_multiple_of(layout.block()))
     }
@@ -60,8 +75,8 @@ impl Walk {
     ///
     /// # Safety
     ///
-    /// The two addresses must hold the walk's layouts, and the second be this call's to write.
-    pub(crate) unsafe fn gather<T: Element>(&self, view: *const T, dense: *mut T) {
+    /// The two addresses must hold the repack's layouts, and the second be this call's to write.
+    pub unsafe fn gather<T: Element>(&self, view: *const T, dense: *mut T) {
         // SAFETY: the offsets are those of elements of the layouts.
         self.for_each(|[from, to]| unsafe { *dense.add(to) = *view.add(from) });
     }
@@ -70,8 +85,8 @@ impl Walk {
     ///
     /// # Safety
     ///
-    /// The two addresses must hold the walk's layouts, and the first be this call's to write.
-    pub(crate) unsafe fn scatter<T: Element>(&self, view: *mut T, dense: *const T, access: Access) {
+    /// The two addresses must hold the repack's layouts, and the first be this call's to write.
+    pub unsafe fn scatter<T: Element>(&self, view: *mut T, dense: *const T, access: Access) {
         // SAFETY: the offsets are those of elements of the layouts.
         self.for_each(|[to, from]| unsafe {
             let (to, value) = (view.add(to), *dense.add(from));
@@ -86,8 +101,8 @@ impl Walk {
     ///
     /// # Safety
     ///
-    /// The address must hold the walk's layout, and be this call's to write.
-    pub(crate) unsafe fn clear<T: Element>(&self, view: *mut T) {
+    /// The address must hold the repack's layout, and be this call's to write.
+    pub unsafe fn clear<T: Element>(&self, view: *mut T) {
         // SAFETY: the offsets are those of elements or padding of the layout.
         self.for_each(|[at, _]| unsafe { *view.add(at) = T::default() });
     }

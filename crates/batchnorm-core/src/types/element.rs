@@ -4,8 +4,6 @@ use std::fmt;
 
 use half::{bf16, f16};
 
-use crate::Stored;
-
 /// An element type, as a value.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub enum DType {
@@ -124,3 +122,71 @@ element!(f32, F32, f32, |value| value as f32);
 element!(f64, F64, f64, std::convert::identity);
 element!(f16, F16, f32, f16::from_f64);
 element!(bf16, BF16, f32, bf16::from_f64);
+
+/// What a [`Buffer`](crate::Buffer) holds.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+#[non_exhaustive]
+pub enum Scalar {
+    /// Tensor elements, parameters or statistics.
+    Float(DType),
+    /// Scratch, a workspace or a mask.
+    U8,
+    /// A batch counter or lengths.
+    U64,
+}
+
+impl Scalar {
+    /// Bytes per value, which is also the alignment needed.
+    pub const fn size(self) -> usize {
+        match self {
+            Self::Float(dtype) => dtype.size(),
+            Self::U8 => 1,
+            Self::U64 => 8,
+        }
+    }
+}
+
+impl From<DType> for Scalar {
+    fn from(dtype: DType) -> Self {
+        Self::Float(dtype)
+    }
+}
+
+impl fmt::Display for Scalar {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        match self {
+            Self::Float(dtype) => dtype.fmt(f),
+            Self::U8 => f.write_str("u8"),
+            Self::U64 => f.write_str("u64"),
+        }
+    }
+}
+
+pub(super) mod sealed {
+    pub trait Sealed {}
+}
+
+/// A type whose slices are buffers: one [`Scalar`], or a record of several of a kind.
+pub trait Stored: bytemuck::Pod + Send + Sync + sealed::Sealed {
+    /// What it is made of.
+    const SCALAR: Scalar;
+}
+
+macro_rules! stored {
+    ($($type:ty => $scalar:expr,)*) => {$(
+        impl $crate::types::element::sealed::Sealed for $type {}
+        impl $crate::types::Stored for $type {
+            const SCALAR: $crate::types::Scalar = $scalar;
+        }
+    )*};
+}
+pub(super) use stored;
+
+stored! {
+    f32 => Scalar::Float(DType::F32),
+    f64 => Scalar::Float(DType::F64),
+    f16 => Scalar::Float(DType::F16),
+    bf16 => Scalar::Float(DType::BF16),
+    u8 => Scalar::U8,
+    u64 => Scalar::U64,
+}

@@ -3,58 +3,15 @@
 use std::fmt;
 use std::hash::{Hash, Hasher};
 
-use crate::layout::joined;
-use crate::{Access, Activation, Arg, DType, Device, Layout, PerTensor};
-
-/// What a call computes. Each has an [`Op`](crate::Op) constructor of the same name.
-#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
-pub enum Pass {
-    /// `y` from given statistics.
-    Inference,
-    /// `y` from the batch's statistics.
-    Forward,
-    /// The gradients of `Forward`.
-    Backward,
-    /// The gradients of `Inference`.
-    FrozenBackward,
-    /// The first step of `Forward`.
-    Moments,
-    /// The second step of `Forward`.
-    Apply,
-    /// The first step of `Backward`.
-    GradSums,
-    /// The second step of `Backward`.
-    GradApply,
-}
-
-impl Pass {
-    /// Whether it takes `dy`.
-    pub fn is_backward(self) -> bool {
-        matches!(self, Self::Backward | Self::FrozenBackward | Self::GradSums | Self::GradApply)
-    }
-}
-
-impl fmt::Display for Pass {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        f.pad(match self {
-            Self::Inference => "inference",
-            Self::Forward => "forward",
-            Self::Backward => "backward",
-            Self::FrozenBackward => "frozen_backward",
-            Self::Moments => "moments",
-            Self::Apply => "apply",
-            Self::GradSums => "grad_sums",
-            Self::GradApply => "grad_apply",
-        })
-    }
-}
+use crate::activation::Activation;
+use crate::memory::{Layout, joined};
+use crate::types::{Access, Arg, DType, Device, Pass, PerTensor};
 
 /// All that decides a plan. Only [`Op::problem`](crate::Op::problem) makes one, so it is valid: its
 /// tensors share a shape, a type and a device, and it has each argument that its pass needs.
 ///
-/// Arguments that the pass would not read are left out: backward has `y` only if the activation
-/// [needs it](crate::Derivative::FromOutput), and the shift and residual only if it
-/// [recomputes](crate::Derivative::FromInput).
+/// Arguments that the pass would not read are left out: backward has `y`, or the shift and the
+/// residual, only if the activation's [derivative](Activation::derivative) comes from them.
 ///
 /// It displays as one line, such as
 /// `forward f32 8x3x32x32 channels_last relu eps=1e-5 +scale +shift +saved`.
@@ -66,6 +23,7 @@ pub struct Problem {
     pub(crate) epsilon: f64,
     pub(crate) activation: Activation,
     pub(crate) in_place: bool,
+    pub(crate) ranks: usize,
     pub(crate) accesses: [Option<Access>; Arg::COUNT],
     pub(crate) x: Layout,
     /// The layouts that differ from that of `x`. Most calls have none, and so compare quickly.
@@ -122,7 +80,7 @@ impl Problem {
         self.in_place
     }
 
-    /// What the call does with an argument, if it has it. The attachment and the scratch are not
+    /// What the call does with an argument, if it has it. The workspace and the scratch are not
     /// part of a problem.
     #[inline]
     pub fn access(&self, arg: Arg) -> Option<Access> {
@@ -141,10 +99,36 @@ impl Problem {
         self.has(Arg::UpdatedMean)
     }
 
-    /// The argument that marks padding, if there is one: [`Arg::Mask`] or [`Arg::Lengths`].
+    /// The argument that says which positions are valid, if there is one: [`Arg::Mask`] or
+    /// [`Arg::Lengths`].
+    #[inline]
+    pub fn mask(&self) -> Option<Arg> {
+        [Arg::Mask, Arg::Lengths].into_iter().find(|&arg| self.has(arg))
+    }
+
+    #[doc(hidden)]
     #[inline]
     pub fn padding(&self) -> Option<Arg> {
-        [Arg::Mask, Arg::Lengths].into_iter().find(|&arg| self.has(arg))
+        self.mask()
+    }
+
+    /// How many records for each channel the moments and sums that the call reads hold: see
+    /// [`Op::ranks`](crate::Op::ranks).
+    #[inline]
+    pub fn ranks(&self) -> usize {
+        self.ranks
+    }
+
+    /// The argument whose statistics must be converted before a step can use them, if there is one.
+    /// It is [`Arg::Variance`] or [`Arg::InverseDeviation`] if backward has that and [`Arg::Mean`]
+    /// in place of [`Arg::Saved`], and [`Arg::Moments`] if there are several [ranks](Self::ranks).
+    pub fn unconverted_statistics(&self) -> Option<Arg> {
+        match self.pass {
+            Pass::Backward => {
+                [Arg::Variance, Arg::InverseDeviation].into_iter().find(|&arg| self.has(arg))
+            }
+            _ => (self.ranks > 1).then_some(Arg::Moments),
+        }
     }
 
     /// The layout of `x`, which has the shape and channel axis of every tensor.
@@ -199,6 +183,11 @@ impl fmt::Display for Problem {
                 Some(_) => write!(f, " +{arg}")?,
                 None => {}
             }
+        }
+        match self.unconverted_statistics() {
+            Some(Moments) => write!(f, " ranks={}", self.ranks)?,
+            Some(arg) => write!(f, " +{arg}")?,
+            None => {}
         }
         for (flag, name) in [(self.updates(), " +update"), (self.in_place, " in_place")] {
             if flag {

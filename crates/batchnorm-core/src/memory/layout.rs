@@ -6,10 +6,8 @@ use std::ops::Range;
 
 use arrayvec::ArrayVec;
 
-use crate::{Invalid, Result};
-
-/// The most dimensions that a tensor can have.
-pub const MAX_RANK: usize = 8;
+use crate::MAX_RANK;
+use crate::error::{Invalid, Result};
 
 /// The most elements that a tensor can hold or span: in the widest type, all that a pointer offset
 /// can reach.
@@ -70,7 +68,8 @@ impl Layout {
         Self::dense(dims, 1, Format::ChannelsFirst)
     }
 
-    /// Shape `[N, C, …]`, stored as `[N, …, C]`.
+    /// Shape `[N, C, …]`, stored as `[N, …, C]`. The dims still name the channels second; for a shape
+    /// that is written `[N, …, C]`, use [`Self::contiguous`].
     pub fn channels_last(dims: &[usize]) -> Result<Self> {
         Self::dense(dims, 1, Format::ChannelsLast)
     }
@@ -291,6 +290,24 @@ impl Layout {
             false => i * self.strides[axis],
         };
         inside.then(|| index.iter().enumerate().map(along).sum())
+    }
+}
+
+/// How one tensor places its channels.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub struct ChannelAxis {
+    /// The stride from one block to the next.
+    pub stride: usize,
+    /// The adjacent channels in a block: 1 unless the layout is blocked.
+    pub block: usize,
+}
+
+impl ChannelAxis {
+    /// The offset of a channel, or of a padding lane after the last.
+    #[inline]
+    pub fn offset(&self, channel: usize) -> usize {
+        // Blocks are powers of two.
+        (channel >> self.block.trailing_zeros()) * self.stride + (channel & (self.block - 1))
     }
 }
 

@@ -1,0 +1,253 @@
+//! Forward's record of what it did, against which backward is checked.
+
+use std::fmt::{self, Display};
+use std::hash::BuildHasher;
+
+use bytemuck::{Pod, Zeroable};
+
+use crate::MAX_RANK;
+use crate::activation::{Activation, Derivative};
+use crate::error::Invalid;
+use crate::memory::{Layout, Validity};
+use crate::problem::Problem;
+use crate::types::{Arg, DType, Pass, Tag};
+
+/// Begins every filled record, so that one of zeros or of other data is refused.
+const MARK: u64 = u64::from_le_bytes(*b"bnorm-r1");
+
+/// The passes that leave a record, each with the backward passes that can follow it.
+const PASSES: [(Pass, &[Pass]); 3] = [
+    (Pass::Forward, &[Pass::Backward, Pass::GradSums, Pass::GradApply]),
+    (Pass::Inference, &[Pass::FrozenBackward]),
+    (Pass::Apply, &[Pass::GradSums, Pass::GradApply]),
+];
+
+/// The optional inputs whose presence is recorded, in the order of their bits.
+const INPUTS: [Arg; 5] = [Arg::Scale, Arg::Shift, Arg::Residual, Arg::Mask, Arg::Lengths];
+
+/// What a forward call did: its shape, type, epsilon and activation, and which inputs it had. On the
+/// host it also has checksums of the scale, the shift, the mask and any given statistics.
+///
+/// [`Op::record`](crate::Op::record) fills it. Backward takes the epsilon and the activation from it,
+/// and fails with [`Invalid::Saved`] if anything else differs. It is 128 bytes of plain data in host
+/// memory, whatever the tensors' device, and is valid within one build of the library.
+///
+/// ```
+/// use batchnorm_core::{ForwardRecord, Layout, Op, SavedRef, View, ViewMut};
+///
+/// let (layout, mut y) = (Layout::channels_first(&[2, 1])?, [0f32; 2]);
+/// let x = View::new(&[1f32, 3.], &layout)?;
+/// let forward = Op::forward(x, ViewMut::new(&mut y, &layout)?).scale(&[2f32]);
+/// let record = ForwardRecord::from_words(forward.planned_record()?.to_words());
+///
+/// let backward = || Op::backward(x, x, SavedRef::new(&[2f32, 0., 1., 1.], &record));
+/// assert!(backward().scale(&[2f32]).problem().is_ok());
+/// assert!(backward().scale(&[3f32]).problem().is_err());
+/// assert!(backward().problem().is_err());
+/// # Ok::<(), batchnorm_core::Error>(())
+/// ```
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub struct ForwardRecord {
+    mark: u64,
+    dims: [u64; MAX_RANK],
+    epsilon: f64,
+    slope: f64,
+    /// The format of the workspace that forward filled.
+    pub(crate) workspace: u64,
+    values: Values,
+    /// Indices into `PASSES`, `DType::ALL` and `Activation::ALL`.
+    pass: u8,
+    dtype: u8,
+    activation: u8,
+    rank: u8,
+    channel_axis: u8,
+    /// A bit for each of `INPUTS`.
+    inputs: u8,
+    unused: [u8; 2],
+}
+
+/// What a call's small inputs hold. A zero stands for one that is absent or was not read.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Pod, Zeroable)]
+#[repr(C)]
+pub(crate) struct Values {
+    /// The values in each channel that the mask or the lengths leave.
+    valid: u64,
+    mask: u32,
+    scale: u32,
+    shift: u32,
+    statistics: u32,
+}
+
+impl Values {
+    /// `bytes` gives the content of an argument that is to be compared.
+    #[inline]
+    pub(crate) fn read<'a>(
+        problem: &Problem,
+        validity: Option<Validity>,
+        bytes: impl Fn(Arg) -> Option<&'a [u8]>,
+    ) -> Self {
+        let state = foldhash::quality::FixedState::default();
+        let of = |arg| bytes(arg).map_or(0, |bytes| (state.hash_one(bytes) as u32).max(1));
+        let reads_shift = problem.activation().derivative() == Derivative::FromInput;
+        let has_given = matches!(problem.pass(), Pass::Inference | Pass::FrozenBackward);
+        Self {
+            valid: validity.map_or(0, |validity| validity.count() as u64),
+            mask: of(Arg::Mask) | of(Arg::Lengths),
+            scale: of(Arg::Scale),
+            shift: if reads_shift { of(Arg::Shift) } else { 0 },
+            statistics: if has_given {
+                of(Arg::Mean) ^ of(Arg::Variance).rotate_left(1)
+            } else {
+                0
+            },
+        }
+    }
+}
+
+impl ForwardRecord {
+    /// Its size in 64-bit words.
+    pub const WORDS: usize = 16;
+
+    /// It as numbers, for a framework that carries only those from forward to backward.
+    pub fn to_words(&self) -> [u64; Self::WORDS] {
+        bytemuck::cast(*self)
+    }
+
+    /// The inverse of [`Self::to_words`]. Words that no forward call wrote make backward fail.
+    pub fn from_words(words: [u64; Self::WORDS]) -> Self {
+        bytemuck::cast(words)
+    }
+
+    /// Whether the forward call had this scale, shift, residual, mask or lengths.
+    #[inline]
+    pub fn has(&self, input: Arg) -> bool {
+        INPUTS.iter().position(|&arg| arg == input).is_some_and(|bit| self.inputs >> bit & 1 == 1)
+    }
+
+    /// Lets backward have other values of the scale, the shift and given statistics than forward
+    /// had. It is for training that changes them in between on purpose, as Hogwild does.
+    #[must_use]
+    pub fn allow_changed_parameters(self) -> Self {
+        Self { values: Values { scale: 0, shift: 0, statistics: 0, ..self.values }, ..self }
+    }
+
+    /// The record of a call that gives `y`.
+    #[inline]
+    pub(crate) fn new(forward: &Problem, values: Values, workspace: Tag) -> Self {
+        fn index<T>(all: &[T], is_it: impl Fn(&T) -> bool) -> u8 {
+            all.iter().position(is_it).map_or(u8::MAX, |index| index as u8)
+        }
+        let (x, activation) = (forward.x(), forward.activation());
+        let is_same_kind =
+            |it: &_| std::mem::discriminant(it) == std::mem::discriminant(&activation);
+        Self {
+            mark: MARK,
+            dims: std::array::from_fn(|axis| x.dims().get(axis).map_or(0, |&dim| dim as u64)),
+            epsilon: forward.epsilon(),
+            slope: if let Activation::LeakyRelu { slope } = activation { slope } else { 0.0 },
+            workspace: workspace.0,
+            values,
+            pass: index(&PASSES, |it| it.0 == forward.pass()),
+            dtype: index(&DType::ALL, |&it| it == forward.dtype()),
+            activation: index(&Activation::ALL, is_same_kind),
+            rank: x.rank() as u8,
+            channel_axis: x.channel_axis() as u8,
+            inputs: INPUTS.iter().rfold(0, |bits, &arg| bits << 1 | u8::from(forward.has(arg))),
+            unused: [0; 2],
+        }
+    }
+
+    /// The options of the forward call, if one has filled the record.
+    #[inline]
+    pub(crate) fn options(&self) -> Option<(f64, Activation)> {
+        let activation = match *Activation::ALL.get(usize::from(self.activation))? {
+            Activation::LeakyRelu { .. } => Activation::LeakyRelu { slope: self.slope },
+            activation => activation,
+        };
+        (self.mark == MARK).then_some((self.epsilon, activation))
+    }
+
+    /// Checks that backward's `x` is like that of the recorded call.
+    #[inline]
+    pub(crate) fn check_tensor(&self, x: &Layout, dtype: DType) -> Result<(), Invalid> {
+        let (MARK, Some(&recorded), Some(dims)) =
+            (self.mark, DType::ALL.get(usize::from(self.dtype)), self.dims.get(..self.rank.into()))
+        else {
+            return Err(Invalid::NoRecord);
+        };
+        if !dims.iter().copied().eq(x.dims().iter().map(|&dim| dim as u64)) {
+            return Err(differs("the shape", &format!("{dims:?}"), &format!("{:?}", x.dims())));
+        }
+        same("the channel axis", self.channel_axis.into(), x.channel_axis())?;
+        same("the element type", recorded, dtype)
+    }
+
+    /// Checks the rest of what makes `backward` give the gradients of the recorded call.
+    #[inline]
+    pub(crate) fn check(&self, backward: &Problem, values: Values) -> Result<(), Invalid> {
+        let (Some((epsilon, activation)), Some(&(pass, followers))) =
+            (self.options(), PASSES.get(usize::from(self.pass)))
+        else {
+            return Err(Invalid::NoRecord);
+        };
+        if !followers.contains(&backward.pass()) {
+            return Err(differs("the pass", &pass, &backward.pass()));
+        }
+        same("epsilon", epsilon, backward.epsilon())?;
+        same("the activation", activation, backward.activation())?;
+
+        let presence = |what, forward: bool, backward: bool| {
+            let words = |present| if present { "one" } else { "none" };
+            match forward == backward {
+                true => Ok(()),
+                false => Err(differs(what, &words(forward), &words(backward))),
+            }
+        };
+        presence("the scale", self.has(Arg::Scale), backward.has(Arg::Scale))?;
+        if activation.derivative() == Derivative::FromInput {
+            presence("the shift", self.has(Arg::Shift), backward.has(Arg::Shift))?;
+            presence("the residual", self.has(Arg::Residual), backward.has(Arg::Residual))?;
+        }
+        let was_masked = self.has(Arg::Mask) || self.has(Arg::Lengths);
+        presence("the mask (or lengths)", was_masked, backward.mask().is_some())?;
+
+        let checksums = |what, forward: u32, backward: u32| match forward.min(backward) {
+            0 => Ok(()),
+            _ => same(what, Checksum(forward), Checksum(backward)),
+        };
+        if self.values.mask.min(values.mask) != 0 {
+            same("the count of valid values in a channel", self.values.valid, values.valid)?;
+            // Lengths can stand in for an equal mask, and then only the counts can be compared.
+            if self.has(Arg::Mask) == backward.has(Arg::Mask) {
+                checksums("the valid positions", self.values.mask, values.mask)?;
+            }
+        }
+        checksums("the scale's values", self.values.scale, values.scale)?;
+        checksums("the shift's values", self.values.shift, values.shift)?;
+        checksums("the given statistics", self.values.statistics, values.statistics)
+    }
+}
+
+#[inline]
+fn same<T: PartialEq + Display>(
+    what: &'static str,
+    forward: T,
+    backward: T,
+) -> Result<(), Invalid> {
+    if forward == backward { Ok(()) } else { Err(differs(what, &forward, &backward)) }
+}
+
+#[cold]
+fn differs(what: &'static str, forward: &dyn Display, backward: &dyn Display) -> Invalid {
+    Invalid::Saved { what, expected: forward.to_string(), actual: backward.to_string() }
+}
+
+#[derive(PartialEq)]
+struct Checksum(u32);
+
+impl Display for Checksum {
+    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
+        write!(f, "checksum {:08x}", self.0)
+    }
+}
