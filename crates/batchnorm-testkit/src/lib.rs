@@ -11,35 +11,18 @@
 //! ```
 //!
 //! An [`Audit`] compares one call's outputs with the f64 reference, and [`ordinary`] makes its inputs.
+//!
+//! The source is in layers, each of which uses only those before it: `reference`, `memory`, `cases`
+//! and `suite`.
 
-mod activation;
-mod array;
-mod audit;
-mod beyond;
-mod case;
-mod contract;
-mod data;
-mod differences;
-#[cfg(unix)]
-mod fenced;
-mod groups;
-mod image;
-mod inputs;
-mod launch;
+mod cases;
 mod memory;
 mod reference;
-mod reference_backend;
-mod report;
-mod subject;
-mod trial;
+mod suite;
 
-pub use audit::{Audit, Discrepancy};
-pub use contract::Tolerance;
-pub use data::ordinary;
-#[cfg(unix)]
-pub use fenced::{Fence, Fenced};
-pub use groups::Group;
+pub use cases::{Group, Hazard, ordinary};
 pub use memory::{Allocation, Memory};
-pub use reference_backend::ReferenceBackend;
-pub use report::{Report, number, skip};
-pub use subject::{Accuracy, Hazard, Subject};
+#[cfg(unix)]
+pub use memory::{Fence, Fenced};
+pub use reference::{Audit, Discrepancy, ReferenceBackend, Tolerance};
+pub use suite::{Accuracy, Report, Subject, number, skip};

@@ -5,12 +5,11 @@ use std::sync::Arc;
 use std::sync::atomic::AtomicUsize;
 use std::sync::atomic::Ordering::Relaxed;
 
-use batchnorm::backend::{Arg, Backend};
+use batchnorm::backend::{Arg, Backend, Call, Filled, Kernel};
 use batchnorm::{Activation, Context, ContextBuilder, DType, Element, Error, Executor};
 use batchnorm::{
     Invalid, Layout, Native, Op, Problem, Reason, Refusal, Result, View, ViewMut, bf16,
 };
-use batchnorm_core::Kernel;
 use batchnorm_testkit::{ReferenceBackend, ordinary};
 
 /// Takes f32, refuses f64 and fails on the half types.
@@ -168,7 +167,7 @@ fn a_plan_outlives_its_context_and_runs_on_several_threads() -> Result<()> {
     let (x, mut expected) = (View::new(&x, &layout)?, vec![0f32; layout.len()]);
     let op = Op::forward(x, ViewMut::new(&mut expected, &layout)?);
     let plan = Context::builder().build()?.plan(&op)?;
-    batchnorm::run(op)?;
+    Context::builder().build()?.run(op)?;
     let run = || {
         let (mut y, mut scratch) = (vec![0f32; layout.len()], vec![0u8; plan.scratch_bytes()]);
         plan.run(Op::forward(x, ViewMut::new(&mut y, &layout).unwrap()), &mut scratch).unwrap();
@@ -202,5 +201,98 @@ fn a_change_in_the_thread_count_plans_again() -> Result<()> {
     workers.store(2, Relaxed);
     assert!(result::<f32>(&context, &layout, FORWARD) == before);
     assert_eq!(context.cache_stats().len, 1);
+    Ok(())
+}
+
+/// Takes every problem, and then gives this outcome without writing anything.
+#[derive(Clone, Debug)]
+struct Idle(Result<Filled>);
+
+// SAFETY: its kernel touches no memory.
+unsafe impl Backend for Idle {
+    fn name(&self) -> &'static str {
+        "idle"
+    }
+
+    fn version(&self) -> Result<String, Reason> {
+        Ok("1".into())
+    }
+
+    fn kernel(&self, _: &Problem) -> Result<Box<dyn Kernel>> {
+        Ok(Box::new(self.clone()))
+    }
+}
+
+impl Kernel for Idle {
+    fn description(&self) -> String {
+        String::new()
+    }
+
+    fn scratch_bytes(&self) -> usize {
+        0
+    }
+
+    unsafe fn run(&self, _: &Call) -> Result<Filled> {
+        self.0.clone()
+    }
+}
+
+#[test]
+fn a_kernel_that_refuses_a_call_passes_it_on() -> Result<()> {
+    let refusal = Reason::Layout(Arg::X).from_backend("idle");
+    let builder = || Context::builder().backend(Idle(Err(refusal.clone())));
+    let (layout, mut y) = (Layout::channels_first(&[2, 1])?, [0f32; 2]);
+    let mut run = |builder: ContextBuilder| {
+        let op = Op::forward(View::new(&[1f32, 3.], &layout)?, ViewMut::new(&mut y, &layout)?);
+        builder.build()?.run(op.epsilon(0.0))
+    };
+    assert_eq!(run(builder().only("idle")), Err(refusal.clone()));
+    run(builder().prefer("idle"))?;
+    assert_eq!(y, [-1., 1.]);
+    Ok(())
+}
+
+/// The only test here that uses the global context.
+#[test]
+fn a_backend_that_writes_nothing_exposes_no_uninitialised_memory() -> Result<()> {
+    Context::builder().backend(Idle(Ok(Filled::No))).only("idle").build()?.install()?;
+    let (layout, x) = (Layout::channels_first(&[64, 4])?, [1f32; 256]);
+    let (mut layer, mut population) =
+        (batchnorm::BatchNorm::new(4)?, batchnorm::Population::new(4)?);
+    // The allocator hands this block out again.
+    let dirty = || drop(std::hint::black_box(vec![7f32; 256]));
+    dirty();
+    let trained = layer.train(&x, &layout)?;
+    dirty();
+    let dx = layer.backward(&x, &x, &trained)?.dx;
+    dirty();
+    let inferred = layer.infer(&x, &layout)?;
+    dirty();
+    let observed = layer.observe(&mut population, &x, &layout)?;
+    assert!([trained.y, dx, inferred, observed].iter().all(|output| **output == [0.; 256]));
+    assert!(Native::new().writes_every_element(), "its outputs need no zeroing");
+    Ok(())
+}
+
+#[test]
+fn an_executor_that_runs_nothing_leaves_no_output_unwritten() -> Result<()> {
+    #[derive(Debug)]
+    struct Lazy;
+
+    impl Executor for Lazy {
+        fn workers(&self) -> usize {
+            4
+        }
+
+        fn run(&self, _: usize, _: &(dyn Fn(usize) + Sync)) {}
+    }
+
+    let context = Context::builder().backend(Native::new().with_executor(Lazy)).build()?;
+    for layout in [Layout::channels_first(&[8, 64, 1024])?, Layout::channels_last(&[8, 64, 64])?] {
+        let (x, mut y) = (vec![1f32; layout.len()], vec![7f32; layout.len()]);
+        let op = Op::forward(View::new(&x, &layout)?, ViewMut::new(&mut y, &layout)?);
+        let outcome = std::panic::catch_unwind(std::panic::AssertUnwindSafe(|| context.run(op)));
+        assert!(!matches!(outcome, Ok(Ok(()))) || y.iter().all(|&y| y == 0.), "{layout:?}");
+    }
     Ok(())
 }

@@ -170,3 +170,28 @@ fn an_absurd_channel_count_is_an_error() {
         assert!(matches!(Population::new(channels), Err(Error::OutOfMemory { .. })));
     }
 }
+
+/// PyTorch gives 500 for `y` and for `dx`.
+#[test]
+fn a_variance_that_epsilon_outweighs_may_be_negative() -> Result<()> {
+    let (layout, mut dx) = (Layout::channels_first(&[1, 1])?, [0f32]);
+    let mut layer = BatchNorm::<f32>::new(1)?;
+    layer.running.as_mut().unwrap().variance[0] = -6e-6;
+    let ones = View::new(&[1f32], &layout)?;
+    batchnorm::run(layer.frozen_backward_op(ones, ones)?.dx(ViewMut::new(&mut dx, &layout)?))?;
+    let (mut weight, order) = ([1f32], batchnorm::WeightOrder::OutputsFirst);
+    let folded = layer.fold_into(batchnorm::Weights {
+        values: &mut weight,
+        dims: &[1, 1],
+        order,
+        bias: None,
+    })?;
+    assert_eq!(folded.bias, [0.]);
+    for value in [layer.infer(&[1f32], &layout)?[0], dx[0], layer.affine()?.scale[0], weight[0]] {
+        assert!((value - 500.).abs() < 1e-3, "{value}");
+    }
+
+    layer.running.as_mut().unwrap().variance[0] = -1.;
+    assert!(layer.infer(&[1f32], &layout)?[0].is_nan());
+    Ok(())
+}

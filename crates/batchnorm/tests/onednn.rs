@@ -4,7 +4,7 @@ use std::sync::Mutex;
 
 use batchnorm::backend::Arg;
 use batchnorm::{Activation, Context, ContextBuilder, DType, Element, Error, Format, Layout};
-use batchnorm::{OneDnn, Op, Preset, Reason, Running, Saved, View, ViewMut};
+use batchnorm::{OneDnn, Op, Preset, Reason, Running, Saved, SavedArray, SavedRef, View, ViewMut};
 use batchnorm_testkit::ordinary;
 
 /// Asks `ask` about a forward call on `T`s.
@@ -144,5 +144,25 @@ fn every_preset_gives_the_same_running_statistics_on_both() -> Result<(), Error>
         });
         assert_eq!(onednn?, native?, "{preset:?}");
     }
+    Ok(())
+}
+
+#[test]
+fn backward_takes_a_mean_with_an_inverse_deviation() -> Result<(), Error> {
+    let layout = Layout::channels_last(&[3, 48, 5, 7])?;
+    let [x, dy] = [Arg::X, Arg::Dy].map(|arg| ordinary::<f32>(arg, &layout, 2));
+    let (x, dy) = (View::new(&x, &layout)?, View::new(&dy, &layout)?);
+    let (mut y, mut saved) = (vec![0f32; layout.span()], Saved::new());
+    only("native")
+        .run(Op::forward(x, ViewMut::new(&mut y, &layout)?).epsilon(0.5).save(&mut saved))?;
+    let dx = |name, saved: SavedRef| -> Result<_, Error> {
+        let mut dx = y.clone();
+        only(name).run(Op::backward(x, dy, saved).dx(ViewMut::new(&mut dx, &layout)?))?;
+        Ok(dx)
+    };
+    let [mean, inverse] =
+        [SavedArray::Mean, SavedArray::InverseDeviation].map(|it| saved.array::<f32>(it).unwrap());
+    let actual = dx("onednn", SavedRef::from_inverse_deviation(mean, inverse, 0.5))?;
+    assert_close(&actual, &dx("native", (&saved).into())?, "dx");
     Ok(())
 }

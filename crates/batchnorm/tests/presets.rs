@@ -80,13 +80,26 @@ fn the_cumulative_average_is_pytorchs() {
 
 #[test]
 fn the_epilogues_and_their_kinks_are_pytorchs() {
-    for (fixture, activation) in [
-        ("pytorch_relu", Activation::Relu),
-        ("pytorch_relu6", Activation::Relu6),
-        ("pytorch_leaky_relu", Activation::LeakyRelu { slope: 0.2 }),
-        ("pytorch_silu", Activation::Silu),
-    ] {
+    for activation in Activation::ALL {
+        let (fixture, activation) = match activation {
+            Activation::Identity => continue,
+            Activation::LeakyRelu { .. } => {
+                (activation.name(), Activation::LeakyRelu { slope: 0.2 })
+            }
+            _ => (activation.name(), activation),
+        };
         let config = Config { activation, ..Config::default() };
-        assert_eq!(differences(fixture, Preset::PYTORCH, config), NONE, "{fixture}");
+        assert_eq!(
+            differences(&format!("pytorch_{fixture}"), Preset::PYTORCH, config),
+            NONE,
+            "{fixture}"
+        );
     }
+}
+
+#[test]
+fn the_fixtures_tell_the_two_gelus_apart() {
+    let config = Config { activation: Activation::GeluTanh, ..Config::default() };
+    let found = differences("pytorch_gelu", Preset::PYTORCH, config);
+    assert!(found.contains(&"y") && found.contains(&"dx"), "{found:?}");
 }

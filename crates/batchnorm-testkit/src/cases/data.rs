@@ -6,7 +6,7 @@ use rand::rngs::Xoshiro256PlusPlus;
 use rand::{RngExt, SeedableRng};
 use rand_distr::StandardNormal;
 
-use crate::array::Array;
+use crate::reference::array::Array;
 
 pub(crate) type Rng = Xoshiro256PlusPlus;
 
@@ -46,6 +46,8 @@ pub(crate) enum Pattern {
         value: f64,
         along: f64,
     },
+    /// Normal values after a ReLU.
+    Rectified,
     /// One value in a hundred is normal, and the rest are 0.
     Sparse,
     /// These values over and over, one channel after another.
@@ -124,6 +126,7 @@ impl Draw {
                     value
                 }
                 Pattern::Spike { noise, .. } => noise * normal,
+                Pattern::Rectified => normal.max(0.0),
                 Pattern::Sparse => normal * f64::from(rng.random_ratio(1, 100)),
                 Pattern::Cycle(values) => values[(self.channel * len + index) % values.len()],
             }

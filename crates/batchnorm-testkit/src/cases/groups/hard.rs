@@ -7,10 +7,10 @@ use rand::RngExt;
 
 use super::ACTIVATIONS;
 use super::random::pick;
-use crate::Hazard;
-use crate::case::{Arrangement, BLOCKED_8, Case, FIRST, LAST, Mode};
-use crate::data::Pattern::{Clusters, Cycle, Jump, Normal, Ramp, Sparse, Spike};
-use crate::data::{Data, Rng};
+use crate::cases::Hazard;
+use crate::cases::case::{Arrangement, BLOCKED_8, Case, FIRST, LAST, Mode};
+use crate::cases::data::Pattern::{Clusters, Cycle, Jump, Normal, Ramp, Sparse, Spike};
+use crate::cases::data::{Data, Rng};
 
 const SHAPES: [(&[usize], Arrangement); 5] = [
     (&[2, 2, 1100], FIRST),
@@ -137,8 +137,6 @@ fn out_of_range(dtype: DType, rng: &mut Rng) -> Vec<Case> {
     };
     let random = (0..6).map(|_| [(); 3].map(|()| 10f64.powi(rng.random_range(exponents.clone()))));
     for [x, dy, scale] in magnitudes.iter().copied().chain(random) {
-        // The bound on `y` does not grow with the scale where x̂ is 0, and at these scales no mean in
-        // f64 is exact enough for that. So x̂ stays away from there.
         let data = [
             (X, Clusters.times(x)),
             (Dy, Cycle(&[0.9, -0.3, 0.5, -1.0, 0.1, 0.7, -0.6]).times(dy)),

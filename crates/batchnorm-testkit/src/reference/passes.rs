@@ -2,8 +2,8 @@
 
 use batchnorm_core::{Access, Arg, DType, Derivative, Estimator, Pass, Problem};
 
-use crate::activation::{activate, gradient};
-use crate::contract::{Expected, Tolerance};
+use super::activation::{activate, gradient};
+use super::contract::{Expected, Tolerance};
 
 /// What a running update needs that is not part of the problem.
 #[derive(Clone, Copy, Debug)]
@@ -127,7 +127,7 @@ impl Channel<'_> {
             let value = statistics.centre(x);
             Expected { value, size: value.abs() + spread } * inverse
         };
-        let g = self.gated(x, statistics);
+        let g = self.behind_activation(x, statistics);
         let [count, dshift, dscale] = match self.problem.pass() {
             Pass::GradApply => {
                 let sums = (self.read)(Arg::GradSums);
@@ -157,7 +157,7 @@ impl Channel<'_> {
     }
 
     /// `dy` times the activation's derivative.
-    fn gated(&self, x: &[f64], statistics: &Statistics) -> Vec<Expected> {
+    fn behind_activation(&self, x: &[f64], statistics: &Statistics) -> Vec<Expected> {
         let activation = self.problem.activation();
         let at = match activation.derivative() {
             Derivative::One => vec![Expected::ANY; x.len()],
@@ -245,4 +245,42 @@ fn compensated(terms: impl Iterator<Item = f64>) -> f64 {
         (next, lost + ((sum - (next - taken)) + (term - taken)))
     });
     sum + lost
+}
+
+#[cfg(test)]
+mod tests {
+    use batchnorm_core::{Layout, Op, SavedRef, View, ViewMut};
+
+    use super::*;
+
+    /// With no epsilon, the sizes are exactly the contract's. An epsilon only makes them smaller.
+    #[test]
+    fn the_sizes_are_those_of_the_contract() -> batchnorm_core::Result<()> {
+        // x̂ is -0.5 four times, and then 2.
+        let read = |arg| match arg {
+            Arg::X => vec![0.0, 0.0, 0.0, 0.0, 5.0],
+            Arg::Dy => vec![1.0, -2.0, 0.0, 0.0, 3.0],
+            Arg::Scale => vec![-10.0],
+            Arg::Shift => vec![0.25],
+            _ => unreachable!("the calls have no {arg}"),
+        };
+        let size = |op: Op, output, index: usize| {
+            let problem = &op.scale(&[0f64]).problem().unwrap();
+            let outputs = Channel { problem, blend: None, read: &read }.outputs();
+            outputs.into_iter().find(|it| it.0 == output).unwrap().1[index].size
+        };
+        let (layout, mut tensor, mut sum) = (Layout::channels_first(&[5, 1])?, [0f64; 5], [0f64]);
+        let x = View::new(&[0f64; 5], &layout)?;
+        let forward = Op::forward(x, ViewMut::new(&mut tensor, &layout)?).epsilon(0.0);
+        assert_eq!(size(forward.shift(&[0f64]), Arg::Y, 4), 10.0 + 20.0 + 0.25);
+
+        let backward =
+            |epsilon| Op::backward(x, x, SavedRef::from_variance(&[0f64], &[0f64], epsilon));
+        assert_eq!(size(backward(0.0).dshift(&mut sum), Arg::DShift, 0), 6.0);
+        assert_eq!(size(backward(0.0).dscale(&mut sum), Arg::DScale, 0), 3.0 * 1.5 + 3.0 * 3.0);
+        assert!(size(backward(12.0).dscale(&mut sum), Arg::DScale, 0) <= 3.0 * 1.25 + 3.0 * 2.0);
+        let dx = size(backward(0.0).dx(ViewMut::new(&mut tensor, &layout)?), Arg::Dx, 4);
+        assert!((dx - 5.0 * (3.0 + 6.0 / 5.0 + 3.0 * 13.5 / 5.0)).abs() < 1e-12);
+        Ok(())
+    }
 }

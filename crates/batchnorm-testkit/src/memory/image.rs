@@ -5,7 +5,7 @@ use std::ops::Range;
 
 use batchnorm_core::{Arg, SCRATCH_ALIGN, Scalar};
 
-use crate::array::Array;
+use crate::reference::array::Array;
 
 /// The poisoned bytes on each side of an argument. They keep its alignment.
 const GUARD: usize = 2 * SCRATCH_ALIGN;

@@ -5,9 +5,9 @@ use std::collections::HashMap;
 use batchnorm_core::{Access, Arg, Backend, Buffer, BufferMut, Dy, Grad, Op, Pass, Plan, Problem};
 use batchnorm_core::{ForwardRecord, Result, Running, SavedMut, SavedRef, Scalar, View, ViewMut};
 
-use crate::case::Case;
-use crate::image::{Image, Images};
-use crate::{Allocation, Memory};
+use crate::cases::case::Case;
+use crate::memory::image::{Image, Images};
+use crate::memory::{Allocation, Memory};
 
 /// A call's arguments on the host.
 #[derive(Clone, Debug, Default)]

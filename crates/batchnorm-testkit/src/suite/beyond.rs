@@ -4,7 +4,10 @@
 use batchnorm_core::{Arg, Buffer, BufferMut, DType, Dy, Error, Layout, Op, Plan, Result};
 use batchnorm_core::{ForwardRecord, SavedArray, SavedMut, SavedRef, Scalar, View, ViewMut, f16};
 
-use crate::{Allocation, Audit, Report, Subject, ordinary};
+use super::{Report, Subject};
+use crate::cases::ordinary;
+use crate::memory::Allocation;
+use crate::reference::Audit;
 
 const DIMS: [usize; 5] = [70, 32, 100, 100, 100];
 const CHECKED_CHANNELS: [usize; 2] = [0, DIMS[1] - 1];

@@ -4,7 +4,7 @@ use std::f64::consts::{FRAC_1_SQRT_2, FRAC_2_PI, TAU};
 
 use batchnorm_core::Activation;
 
-use crate::contract::Expected;
+use super::contract::Expected;
 
 const GELU_CUBIC: f64 = 0.044715;
 

@@ -5,10 +5,10 @@ use std::fmt;
 
 use batchnorm_core::{Arg, Estimator, Problem, Stored};
 
-use crate::Tolerance;
-use crate::array::Array;
-use crate::contract::Rounding;
-use crate::reference::{Blend, Channel, settle_remainder};
+use super::Tolerance;
+use super::array::Array;
+use super::contract::Rounding;
+use super::passes::{Blend, Channel, settle_remainder};
 
 /// Compares a call's outputs with the reference. It widens one channel at a time, so a few channels
 /// of a large call are cheap to check.

@@ -1,16 +1,18 @@
 //! The cases of the conformance suite.
 
+mod activations;
 mod hard;
 mod known;
 mod layouts;
 mod options;
+mod pretrained;
 mod random;
 mod sizes;
 
 use batchnorm_core::{Activation, DType};
 
-use crate::case::Case;
-use crate::data::Rng;
+use crate::cases::case::Case;
+use crate::cases::data::Rng;
 pub(crate) use known::notorious;
 
 /// A part of the conformance suite.
@@ -39,6 +41,10 @@ pub enum Group {
     FiniteDifferences,
     /// Inputs that are offset, spiked, huge, tiny or not finite.
     Hard,
+    /// Scales, variances and data like those of pretrained networks.
+    Pretrained,
+    /// The activations that backward recomputes, with seeded options, NaN and finite differences.
+    Activations,
     /// Uncached outputs in every type, very long sums, and more than 2³¹ elements. It needs 9 GB.
     Huge,
 }
@@ -57,6 +63,8 @@ impl Group {
         Self::Random,
         Self::FiniteDifferences,
         Self::Hard,
+        Self::Pretrained,
+        Self::Activations,
     ];
 
     pub(crate) fn cases(self, rng: &mut Rng) -> Vec<Case> {
@@ -70,8 +78,10 @@ impl Group {
             Self::Sizes => sizes::boundaries(rng),
             Self::Large => sizes::large(rng),
             Self::Random => (0..600).map(|_| random::case(rng)).collect(),
-            Self::FiniteDifferences => options::differentiable(),
+            Self::FiniteDifferences => options::differentiable(&ACTIVATIONS),
             Self::Hard => hard::cases(rng),
+            Self::Pretrained => pretrained::cases(rng),
+            Self::Activations => activations::cases(rng),
             Self::Huge => {
                 let streaming = DType::ALL.into_iter().flat_map(|dtype| sizes::streaming(dtype, 2));
                 streaming.chain(known::huge()).collect()
@@ -80,6 +90,7 @@ impl Group {
     }
 }
 
+/// At least one of each [`Derivative`](batchnorm_core::Derivative). [`Group::Activations`] has the rest.
 const ACTIVATIONS: [Activation; 5] = [
     Activation::Identity,
     Activation::Relu,

@@ -5,11 +5,11 @@ use batchnorm_core::{Access, Activation, DType, Derivative, Estimator, Momentum}
 use itertools::{Itertools, iproduct, repeat_n};
 
 use super::ACTIVATIONS;
-use crate::Hazard;
-use crate::case::{
+use crate::cases::Hazard;
+use crate::cases::case::{
     Arrangement, BLOCKED_8, BLOCKED_16, Case, DENSE, FIRST, GRADIENTS, Handover, LAST, Mode,
 };
-use crate::data::Pattern::{Cycle, Normal};
+use crate::cases::data::Pattern::{Cycle, Normal};
 
 /// Long planes, short planes, channels last (with a count that vendors fuse) and blocked.
 fn families(name: &str) -> [Case; 4] {
@@ -151,10 +151,11 @@ pub(super) fn steps() -> Vec<Case> {
     cases
 }
 
-pub(super) fn differentiable() -> Vec<Case> {
-    let options = iproduct!([DType::F64, DType::F32], [Mode::TRAINING, Mode::Given], ACTIVATIONS);
-    let case = |(dtype, mode, activation)| {
+pub(super) fn differentiable(activations: &[Activation]) -> Vec<Case> {
+    let options = iproduct!([DType::F64, DType::F32], [Mode::TRAINING, Mode::Given], activations);
+    let case = |(dtype, mode, &activation)| {
         let case = Case::new("finite differences", &[3, 2, 2]).dtype(dtype).mode(mode);
+        let case = Case { by_differences: true, ..case };
         if activation == Activation::Identity {
             case
         } else {

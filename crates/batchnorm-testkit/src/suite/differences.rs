@@ -3,9 +3,9 @@
 
 use batchnorm_core::{Activation, Arg, DType, Derivative};
 
-use crate::inputs::Shard;
-use crate::launch::Arguments;
-use crate::trial::Trial;
+use super::inputs::Shard;
+use super::launch::Arguments;
+use super::trial::Trial;
 
 impl Trial<'_> {
     /// Nudges each input value both ways, and compares the change in `Σ dy × y` with its gradient.

@@ -4,9 +4,9 @@ use batchnorm_core::{Activation, Arg, DType, Format};
 use itertools::iproduct;
 
 use super::random::{options, pick};
-use crate::Hazard;
-use crate::case::{Arrangement, BLOCKED_8, BLOCKED_16, Case, FIRST, LAST};
-use crate::data::Rng;
+use crate::cases::Hazard;
+use crate::cases::case::{Arrangement, BLOCKED_8, BLOCKED_16, Case, FIRST, LAST};
+use crate::cases::data::Rng;
 
 pub(super) fn boundaries(rng: &mut Rng) -> Vec<Case> {
     let edges = (2..=12).map(|power| 1 << power).chain([24, 48, 96, 192, 384]);

@@ -4,8 +4,8 @@ use std::slice;
 
 use batchnorm_core::{Arg, Backend, Call, Device, Filled, Kernel, Problem, Reason, Result};
 
-use crate::array::Array;
-use crate::reference::{Blend, Channel, settle_remainder};
+use super::array::Array;
+use super::passes::{Blend, Channel, settle_remainder};
 
 /// A slow host backend that stores the reference's values. The suite lets it stand in for a forward
 /// pass that a subject refuses.

@@ -3,7 +3,7 @@
 use std::collections::BTreeMap;
 use std::fmt;
 
-use crate::Hazard;
+use crate::cases::Hazard;
 
 /// The outcome of [`Subject::run`](crate::Subject::run).
 #[derive(Clone, Debug, Default)]

@@ -4,12 +4,12 @@ use std::ops::Range;
 
 use batchnorm_core::{Access, Arg, DType, Derivative, Momentum, Pass, Scalar};
 
-use crate::array::Array;
-use crate::case::{Case, Handover, Mode};
-use crate::data::Draw;
-use crate::image::Image;
-use crate::launch::Arguments;
-use crate::reference::Statistics;
+use super::launch::Arguments;
+use crate::cases::case::{Case, Handover, Mode};
+use crate::cases::data::Draw;
+use crate::memory::image::Image;
+use crate::reference::array::Array;
+use crate::reference::passes::Statistics;
 
 /// A case, or the part of it within some indices of axis 0.
 #[derive(Clone, Debug)]

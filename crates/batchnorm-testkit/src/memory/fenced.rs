@@ -5,7 +5,7 @@ use std::ptr::null_mut;
 
 use batchnorm_core::{Device, SCRATCH_ALIGN};
 
-use crate::{Allocation, Memory};
+use super::{Allocation, Memory};
 
 /// A multiple of the page size of every supported system.
 const PAGE: usize = 64 << 10;

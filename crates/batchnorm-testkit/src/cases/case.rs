@@ -7,8 +7,8 @@ use batchnorm_core::{PerTensor, Result};
 use rand::seq::SliceRandom;
 use rand::{RngExt, SeedableRng};
 
-use crate::Hazard;
-use crate::data::{Data, Rng};
+use super::Hazard;
+use super::data::{Data, Rng};
 
 pub(crate) const GRADIENTS: [Arg; 4] = [Arg::Dx, Arg::DResidual, Arg::DScale, Arg::DShift];
 
@@ -131,6 +131,8 @@ pub(crate) struct Case {
     pub(crate) only_channel: Option<usize>,
     /// Outputs that are known without the reference, one channel after another.
     pub(crate) answers: Vec<(Arg, &'static [f64])>,
+    /// Whether its gradients are also held against finite differences.
+    pub(crate) by_differences: bool,
 }
 
 impl Case {
@@ -154,6 +156,7 @@ impl Case {
             data: HashMap::new(),
             only_channel: None,
             answers: Vec::new(),
+            by_differences: false,
         };
         [Arg::Scale, Arg::Shift, Arg::Dx, Arg::DScale, Arg::DShift]
             .into_iter()

@@ -6,10 +6,10 @@ use batchnorm_core::Arg::*;
 use batchnorm_core::{Access, Activation, DType, Estimator, Momentum, Preset};
 use itertools::iproduct;
 
-use crate::Hazard;
-use crate::case::{BLOCKED_8, Case, FIRST, Handover, LAST, Mode};
-use crate::data::Data;
-use crate::data::Pattern::{self, Cycle, Normal, Spike, Uniform};
+use crate::cases::Hazard;
+use crate::cases::case::{BLOCKED_8, Case, FIRST, Handover, LAST, Mode};
+use crate::cases::data::Data;
+use crate::cases::data::Pattern::{self, Cycle, Normal, Spike, Uniform};
 
 /// Above this many elements, an input belongs to the huge group.
 const QUICK: usize = 2_000_000;

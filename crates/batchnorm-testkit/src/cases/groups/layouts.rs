@@ -4,9 +4,9 @@ use batchnorm_core::{Activation, Arg, DType, Format};
 use itertools::iproduct;
 
 use super::random::pick;
-use crate::case::Arrangement::{Broadcast, Dense, RowMajor, Scattered, Slice};
-use crate::case::{BLOCKED_8, BLOCKED_16, Case, DENSE, FIRST, LAST, Mode};
-use crate::data::Rng;
+use crate::cases::case::Arrangement::{Broadcast, Dense, RowMajor, Scattered, Slice};
+use crate::cases::case::{BLOCKED_8, BLOCKED_16, Case, DENSE, FIRST, LAST, Mode};
+use crate::cases::data::Rng;
 
 const FORMATS: [Format; 4] =
     [Format::ChannelsFirst, Format::ChannelsLast, Format::Blocked(8), Format::Blocked(16)];

@@ -4,8 +4,8 @@ use batchnorm_core::{Access, Arg, DType, Estimator, Format, Momentum};
 use rand::RngExt;
 
 use super::ACTIVATIONS;
-use crate::case::{Arrangement, Case, DENSE, GRADIENTS, Handover, Mode};
-use crate::data::Rng;
+use crate::cases::case::{Arrangement, Case, DENSE, GRADIENTS, Handover, Mode};
+use crate::cases::data::Rng;
 
 pub(super) fn pick<T: Clone>(rng: &mut Rng, choices: &[T]) -> T {
     choices[rng.random_range(0..choices.len())].clone()

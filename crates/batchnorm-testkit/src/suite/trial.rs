@@ -6,12 +6,13 @@ use std::panic::{AssertUnwindSafe, catch_unwind};
 use batchnorm_core::{Access, Arg, Derivative, Error, GradSums, Moments, Pass, Problem};
 use itertools::Itertools;
 
-use crate::case::{Case, GRADIENTS, Handover, Mode};
-use crate::contract::{Expected, Rounding};
-use crate::inputs::Shard;
-use crate::launch::{Arguments, Launch};
-use crate::memory::HostMemory;
-use crate::{Audit, ReferenceBackend, Report, Subject};
+use super::inputs::Shard;
+use super::launch::{Arguments, Launch};
+use super::{Report, Subject};
+use crate::cases::case::{Case, GRADIENTS, Handover, Mode};
+use crate::memory::allocation::HostMemory;
+use crate::reference::contract::{Expected, Rounding};
+use crate::reference::{Audit, ReferenceBackend};
 
 pub(crate) struct Trial<'a> {
     pub(crate) subject: &'a Subject<'a>,
