@@ -31,7 +31,6 @@ fn a_suite_is_timed_saved_and_reported_again() {
     fs::write(folder.join("suite.tsv"), SUITE).unwrap();
     let report = bench(folder, "--suite suite.tsv -c ours,floor --json run.json").unwrap();
     assert_eq!(report.matches("chain resnet50").count(), 6, "{report}");
-    assert!(report.contains("and its kernel"), "{report}");
 
     let mut rows = rows(&folder.join("run.json"));
     assert_eq!(rows.len(), 18 + 9);
@@ -59,21 +58,19 @@ fn targets_take_the_fastest_peer_of_the_rows_that_they_name() {
     let run = json!([
         row("forward", "relu", 30.0, 12.5),
         row("backward", "add_relu", 120.0, 128.0),
-        row("inference", "none", 9.0, 40.0),
+        row("inference", "none", 8.0, 40.0),
     ]);
     let folder = tempfile::tempdir().unwrap();
     fs::write(folder.path().join("run.json"), format!("\u{feff}{run}\r\n")).unwrap();
     let report = bench(folder.path(), "--load run.json").unwrap();
     let words = report.split_whitespace().collect::<Vec<_>>().join(" ");
     for line in [
-        "Training 2 3.87× ≥ 3× met",
-        "no residual 1 1.25× ≥ 1.5× MISSED",
-        "The ResNet-50 chain 0 - ≥ 2× not measured",
-        "floor's speed 1 90.0% ≥ 85% met",
-        "Worst row 3 0.90× ≥ 0.95× MISSED",
-        "--isa avx2 0 - ≥ 2.5× not measured",
-        "Training, against PyTorch 2 6.00× ≥ 2.5× met",
-        "Inference, against PyTorch, worst row 1 0.90× ≥ 1× MISSED",
+        "Training 2 3.873 ≥ 3.5 met",
+        "oneDNN's ground 1 1.250 ≥ 1.4 MISSED",
+        "floor's speed 1 0.900 ≥ 0.9 met",
+        "Worst row 3 0.800 ≥ 0.9 MISSED",
+        "Training against PyTorch 2 6.000 ≥ 2.5 met",
+        "Inference against PyTorch, worst row 1 0.800 ≥ 1 MISSED",
     ] {
         assert!(words.contains(line), "no `{line}` in\n{report}");
     }
@@ -89,9 +86,17 @@ fn the_sweep_and_every_variation_pass_their_checks() {
 
     let report =
         bench(folder, "--extras -c ours -f 4x256x14x14.*(last|blocked).*backward").unwrap();
-    for name in ["f64", "silu", "frozen", "blocked16", "in_place", "crop", "allocating"] {
+    for name in ["f64", "silu", "frozen", "blocked16", "in_place", "allocating", "Mish over"] {
         assert!(report.contains(name), "no {name} in\n{report}");
     }
+
+    fs::write(folder.join("suite.tsv"), format!("{SUITE}sequence\t5,64,9\trelu\t1\t5\n")).unwrap();
+    let report = bench(folder, "--statistics --suite suite.tsv --check all").unwrap();
+    for name in ["synchronized", "lengths", "recalibrating", "Masked calls"] {
+        assert!(report.contains(name), "no {name} in\n{report}");
+    }
+    let report = bench(folder, "--overhead").unwrap();
+    assert!(report.contains("adds to our kernel") && !report.contains("wrong"), "{report}");
 }
 
 #[test]
@@ -123,4 +128,37 @@ fn onednn_computes_each_row_and_names_its_implementation() {
         assert!(row["peers_us"]["onednn"].as_f64().unwrap() > 0.0, "{row}");
         assert!(row["implementations"]["onednn"].as_str().unwrap().contains("bnorm"), "{row}");
     }
+}
+
+#[cfg(feature = "candle")]
+#[test]
+fn each_feature_is_right_through_the_layer_and_candle() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    bench(folder, "--interfaces -f 4x40 -c layer,candle --json run.json").unwrap();
+    let rows = rows(&folder.join("run.json"));
+    let count = |name| rows.iter().filter(|row| row["routes_us"][name].is_f64()).count();
+    assert_eq!(["layer", "candle"].map(count), [7, 10]);
+
+    fs::write(folder.join("suite.tsv"), SUITE).unwrap();
+    let report = bench(folder, "--through candle --suite suite.tsv").unwrap();
+    assert!(report.contains("to candle") && !report.contains("wrong"), "{report}");
+}
+
+#[cfg(feature = "cuda")]
+#[test]
+fn the_gpu_contenders_run_on_the_emulator() {
+    let Some(batchnorm_gpu_tests::Machine::Emulated) = batchnorm_gpu_tests::Machine::get() else {
+        return batchnorm_gpu_tests::skip("it needs the emulator");
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    // Two samples are made on the host, and repeated.
+    let suite = "group\tshape\tepilogue\tcount\ng\t4,4,16,16\tadd_relu\t1\n";
+    fs::write(folder.join("suite.tsv"), suite).unwrap();
+    let options = "--device emulator --suite suite.tsv -f last.f16 -c ours,cudnn --json run.json";
+    bench(folder, options).unwrap();
+    let rows = rows(&folder.join("run.json"));
+    assert_eq!(rows.len(), 3);
+    assert!(rows.iter().all(|row| row["ours_us"].is_f64() && row["peers_us"]["cudnn"].is_f64()));
 }

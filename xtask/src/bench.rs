@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{gpu, onednn, python};
+use crate::{gpu, onednn, python, pytorch};
 
 /// Times the library beside its peers. `cargo xtask bench --help` lists the options.
 #[derive(clap::Args)]
@@ -11,22 +11,38 @@ use crate::{gpu, onednn, python};
 pub(crate) struct Bench {
     /// They go to `batchnorm-bench`.
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
-    options: Vec<String>,
+    pub(crate) options: Vec<String>,
 }
 
 impl Bench {
     pub(crate) fn run(&self, sh: &Shell) -> Result<()> {
         let options = &self.options;
-        let on_gpu = options.iter().any(|option| option == "cuda" || option == "--device=cuda");
-        let feature = if on_gpu { "cuda" } else { "onednn" };
-        let package = &["--release", "--package", "batchnorm-bench", "--features", feature];
-        if on_gpu { gpu::provide(sh) } else { onednn::provide(sh) }?;
+        let words = Vec::from_iter(options.iter().flat_map(|option| option.split('=')));
+        let has = |wanted: &[&str]| words.windows(wanted.len()).any(|found| found == wanted);
+        let mut features = Vec::new();
+        if has(&["--device", "cuda"]) || has(&["--device", "emulator"]) {
+            features.push("cuda");
+            gpu::provide(sh)?;
+        } else {
+            features.push("onednn");
+            onednn::provide(sh)?;
+        }
+        if has(&["--through", "candle"]) || has(&["--interfaces"]) {
+            features.push("candle");
+            sh.set_var("LD_LIBRARY_PATH", onednn::library_path(sh)?);
+        }
+        let features = features.join(",");
+        let package = &["--release", "--package", "batchnorm-bench", "--features", &features];
         cmd!(sh, "cargo build {package...}").run()?;
         let bench = || cmd!(sh, "cargo run --quiet {package...} -- {options...}").quiet();
-        if !options.iter().any(|option| option == "-h" || option == "--help") {
-            let requirements = bench().arg("--requirements").read()?;
-            if !requirements.is_empty() {
-                python::with(sh, &Vec::from_iter(requirements.lines()))?;
+        if !has(&["-h"]) && !has(&["--help"]) {
+            let classes = bench().arg("--classes").read()?;
+            if !classes.is_empty() {
+                python::with(sh, &["torch"])?;
+            }
+            if classes.lines().any(|class| class == "Ours") {
+                cmd!(sh, "cargo build --release --package batchnorm-py").run()?;
+                sh.set_var("PYTHONPATH", pytorch::assemble(sh, "release")?);
             }
         }
         // The files that the options name are relative to where the user is.

@@ -1,6 +1,7 @@
 //! The project's own commands. Each has a module, with its arguments and a `run`.
 
 mod bench;
+mod candle;
 mod conda;
 mod examples;
 mod features;
@@ -24,7 +25,6 @@ enum Command {
     Test(test::Test),
     TestGpu(gpu::TestGpu),
     Bench(bench::Bench),
-    BenchInterfaces(pytorch::Interfaces),
     BenchTorch(pytorch::Bench),
     Machines(machines::Machines),
     Onednn(onednn::OneDnn),
@@ -39,7 +39,6 @@ fn main() -> anyhow::Result<()> {
         Command::Test(test) => test.run(&sh),
         Command::TestGpu(test) => test.run(&sh),
         Command::Bench(bench) => bench.run(&sh),
-        Command::BenchInterfaces(bench) => bench.run(&sh),
         Command::BenchTorch(bench) => bench.run(&sh),
         Command::Machines(machines) => machines.run(&sh),
         Command::Onednn(onednn) => onednn.run(&sh),

@@ -7,6 +7,7 @@ use std::path::{Path, PathBuf};
 use anyhow::{Result, ensure};
 use xshell::{Shell, cmd};
 
+use crate::bench::Bench;
 use crate::{conda, python};
 
 /// The OpenMP build, because the others lack oneDNN's quickest batch-norm kernel.
@@ -50,7 +51,7 @@ impl OneDnn {
             Task::Bindings { check: true } => check_bindings(sh),
             Task::Bindings { check: false } => Ok(sh.write_file(BINDINGS, generate_bindings(sh)?)?),
             Task::Accuracy => example("onednn_accuracy"),
-            Task::Overhead => example("onednn_overhead"),
+            Task::Overhead => Bench { options: vec!["--overhead".into()] }.run(sh),
         }
     }
 }

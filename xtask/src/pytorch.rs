@@ -1,4 +1,4 @@
-//! The Python package: its tests, `cargo xtask bench-torch` and `cargo xtask bench-interfaces`.
+//! The Python package: its tests and `cargo xtask bench-torch`.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
 use std::path::PathBuf;
@@ -31,7 +31,7 @@ fn pytest(sh: &Shell, marks: &str) -> Result<()> {
 }
 
 /// Puts the Python source and a profile's extension together. Returns the folder to import from.
-fn assemble(sh: &Shell, profile: &str) -> Result<PathBuf> {
+pub(crate) fn assemble(sh: &Shell, profile: &str) -> Result<PathBuf> {
     // This executable is in the same target directory, wherever that has been moved to.
     let built = std::env::current_exe()?.with_file_name("..").join(profile);
     let (source, folder) = (paths::workspace()?.join(PACKAGE).join("python"), built.join("python"));
@@ -66,21 +66,5 @@ impl Bench {
         let _user = sh.push_dir(std::env::current_dir()?);
         let options = &self.options;
         Ok(cmd!(sh, "{python} {script} {options...}").env("PYTHONPATH", folder).quiet().run()?)
-    }
-}
-
-/// Times each feature through Rust, ndarray, candle and Python, and prints a Markdown table.
-#[derive(clap::Args)]
-pub(crate) struct Interfaces;
-
-impl Interfaces {
-    pub(crate) fn run(&self, sh: &Shell) -> Result<()> {
-        // With one selection for both commands, the kernels are compiled once.
-        let both = &["-pbatchnorm-py", "-pbatchnorm-candle", "--bench", "interfaces"];
-        cmd!(sh, "cargo build --release {both...} --lib").run()?;
-        let (python, folder) = (python::with(sh, &["torch"])?, assemble(sh, "release")?);
-        let script = paths::workspace()?.join(PACKAGE).join("benches/interfaces.py");
-        let bench = cmd!(sh, "cargo bench --quiet {both...} -- {python} {script}");
-        Ok(bench.env("PYTHONPATH", folder).run()?)
     }
 }

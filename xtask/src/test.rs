@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{examples, features, gpu, machines, onednn, outside, python, pytorch, stress};
+use crate::{candle, examples, features, gpu, machines, onednn, outside, python, pytorch, stress};
 
 /// The features that the lints, the docs and the tests all build with, as `package/feature`.
 /// Compiling is most of a run's time, and every further set of features compiles again.
@@ -13,6 +13,7 @@ const FEATURES: &[&str] = &[
     "batchnorm/ndarray",
     "batchnorm/safetensors",
     "batchnorm-bench/cuda",
+    "batchnorm-bench/candle",
 ];
 
 /// Checks formatting, lints, types and docs, and runs the tests.
@@ -51,6 +52,7 @@ impl Test {
             outside::Outside::default().run(sh)?;
             onednn::check_fully(sh, all)?;
             features::check_slow(sh)?;
+            candle::check_cuda(sh)?;
         }
         Ok(())
     }

@@ -1,186 +1,194 @@
-//! What is timed. A contender written in Rust is a file with a [`Calls`] type and a [`Contender`],
-//! and an entry in [`ALL`].
+//! Who is timed. A contender is an implementation of [`calls`], or a class in
+//! `python/contenders.py`, and a line in [`Lineup::contenders`].
 
+mod calls;
+#[cfg(feature = "candle")]
+mod candle;
 mod floor;
 #[cfg(feature = "cuda")]
-pub mod gpu;
+mod gpu;
+mod kernel;
+mod layer;
 #[cfg(feature = "onednn")]
 mod onednn;
-pub mod ours;
-mod torch;
+mod ours;
 
 use anyhow::{Context, Result};
-use itertools::Itertools;
 use serde::{Deserialize, Serialize};
 
-use crate::arena::Memory;
-use crate::job::{Job, Layer, Step};
-use crate::row::Pass;
-use crate::timing::{Budget, Samples};
-
-/// Every contender on the CPU.
-pub const ALL: &[Contender] = &[
-    ours::OURS,
-    #[cfg(feature = "onednn")]
-    onednn::ONEDNN,
-    torch::EAGER,
-    torch::COMPILED,
-    floor::FLOOR,
-];
-
-/// Where the rows run.
-#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
-#[serde(rename_all = "snake_case")]
-pub enum Device {
-    /// The host.
-    #[default]
-    Cpu,
-    /// The first NVIDIA GPU.
-    Cuda,
-}
-
-impl Device {
-    /// The contenders that this build has for it.
-    pub fn contenders(self) -> &'static [Contender] {
-        match self {
-            Self::Cpu => ALL,
-            #[cfg(feature = "cuda")]
-            Self::Cuda => gpu::ALL,
-            #[cfg(not(feature = "cuda"))]
-            Self::Cuda => &[],
-        }
-    }
-
-    /// Its contender of this name.
-    pub fn contender(self, name: &str) -> Result<&'static Contender> {
-        let found = self.contenders().iter().find(|contender| contender.name == name);
-        found.with_context(|| format!("this build has no contender `{name}` on {self:?}"))
-    }
-
-    /// What it is, for a report.
-    pub fn describe(self) -> Result<String> {
-        match self {
-            Self::Cpu => Ok(format!("{} threads", threads())),
-            #[cfg(feature = "cuda")]
-            Self::Cuda => Ok(batchnorm::gpu::Gpu::new(0)?.name().into()),
-            #[cfg(not(feature = "cuda"))]
-            Self::Cuda => anyhow::bail!("this build lacks the `cuda` feature"),
-        }
-    }
-}
-
-/// The name of the contender that is timed only on request.
-pub const TORCH_COMPILE: &str = torch::COMPILED.name;
-pub(crate) const TORCH: &str = torch::EAGER.name;
+pub(crate) use self::calls::{Prepare, Prepared};
+use crate::job::Job;
 
 /// An implementation that runs in a process of its own.
-#[derive(Debug)]
-pub struct Contender {
+#[derive(Clone, Copy)]
+pub(crate) struct Contender {
     /// Its name in options, reports and files.
-    pub name: &'static str,
-    /// What its time is.
-    pub role: Role,
-    /// What its process runs.
-    pub program: Program,
+    pub(crate) name: &'static str,
+    pub(crate) role: Role,
+    pub(crate) program: Program,
     /// The environment variables that it is at its best with.
-    pub environment: &'static [(&'static str, &'static str)],
+    pub(crate) environment: &'static [(&'static str, &'static str)],
 }
 
-/// What a contender's time is.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
-pub enum Role {
-    /// This library's.
+#[derive(Clone, Copy, Debug, PartialEq)]
+pub(crate) enum Role {
     Ours,
-    /// Another library's.
+    /// This library by another route. It is held to the contract too, and is in no ratio.
+    Route,
     Peer,
-    /// That of moving the data. It computes nothing to check.
+    /// It moves the data, and computes nothing to check.
     Floor,
 }
 
-/// What a contender's process runs.
-#[derive(Debug)]
-pub enum Program {
-    /// This executable, which answers with this function.
+#[derive(Clone, Copy)]
+pub(crate) enum Program {
     Rust(Prepare),
-    /// A script that speaks the protocol of [`worker`](crate::worker).
-    Python {
-        /// Its text.
-        source: &'static str,
-        /// The name of the file in `xtask/requirements` that lists its imports.
-        requirements: &'static str,
-    },
+    /// The name of a class.
+    Python(&'static str),
 }
 
-/// Sets a job up and runs it once, leaving its outputs in memory, or declines it with `None`.
-pub type Prepare = for<'m> fn(&Job, &'m Memory) -> Result<Option<Box<dyn Prepared + 'm>>>;
-
-/// A job that is ready to be timed.
-pub trait Prepared {
-    /// What runs, in a few words.
-    fn implementation(&mut self) -> Result<String>;
-
-    /// Runs the job's steps again and again.
-    fn time(&mut self, budget: Budget) -> Result<Samples>;
+/// Contenders that are compared with each other.
+#[derive(Clone, Copy, Debug, Default, PartialEq, Serialize, Deserialize, clap::ValueEnum)]
+#[serde(rename_all = "snake_case")]
+pub(crate) enum Lineup {
+    #[default]
+    Cpu,
+    Cuda,
+    Emulator,
+    Candle,
+    Python,
+    Interfaces,
+    Overhead,
 }
 
-/// The calls of one layer, for a contender that is timed by the host's clock.
-pub trait Calls<'m>: Sized + 'm {
-    /// Binds the layer's buffers, or declines the layer with `None`.
-    fn new(layer: &Layer, memory: &'m Memory) -> Result<Option<Self>>;
+/// These run only on request, because they compile for each row.
+pub(crate) const ON_REQUEST: [&str; 2] = ["torch_compile", "cudnn_graph"];
 
-    /// Runs one pass to its end. A backward pass comes after its forward pass.
-    fn run(&mut self, pass: Pass) -> Result<()>;
+/// A spinning OpenMP thread that shares a core with a working one halves its speed.
+const PINNED: (&str, &str) = ("OMP_PROC_BIND", "true");
 
-    /// What runs that pass, in a few words.
-    fn implementation(&mut self, pass: Pass) -> Result<String>;
+/// Freed tensors stay in glibc's heap, so that page faults are not timed.
+pub(crate) const KEEP_MEMORY: [(&str, &str); 2] =
+    [("MALLOC_MMAP_MAX_", "0"), ("MALLOC_TRIM_THRESHOLD_", "1000000000000")];
 
-    /// Copies the outputs that the contender allocated itself to the layer's buffers.
-    fn publish(&mut self) {}
-}
-
-/// A job, as [`Calls`] of each layer.
-#[derive(Debug)]
-pub struct Sequence<C> {
-    layers: Vec<C>,
-    steps: Vec<Step>,
-}
-
-impl<'m, C: Calls<'m>> Sequence<C> {
-    /// Binds every layer and runs the job once, unless a layer is declined.
-    pub fn new(job: &Job, memory: &'m Memory) -> Result<Option<Self>> {
-        let layers = job.layers.iter().map(|layer| C::new(layer, memory));
-        let Some(layers) = layers.try_collect()? else { return Ok(None) };
-        let mut sequence = Self { layers, steps: job.steps.clone() };
-        for step in job.setup.iter().chain(&job.steps) {
-            sequence.layers[step.layer].run(step.pass)?;
+impl Lineup {
+    /// Those of its contenders that this build has.
+    pub(crate) fn contenders(self) -> Vec<Contender> {
+        use Role::*;
+        let rust = |name, role, prepare: Prepare| Contender {
+            name,
+            role,
+            program: Program::Rust(prepare),
+            environment: &[],
+        };
+        let python = |name, role, class| Contender {
+            name,
+            role,
+            program: Program::Python(class),
+            environment: &[PINNED],
+        };
+        let torch = |name, class| Contender {
+            environment: &[PINNED, KEEP_MEMORY[0], KEEP_MEMORY[1]],
+            ..python(name, Peer, class)
+        };
+        let ours = rust("ours", Ours, ours::prepare);
+        #[cfg(feature = "onednn")]
+        let onednn = Contender {
+            environment: &[PINNED],
+            ..rust("onednn", Peer, calls::prepare::<onednn::Direct>)
+        };
+        match self {
+            Self::Cpu => vec![
+                ours,
+                #[cfg(feature = "onednn")]
+                onednn,
+                torch("torch", "Native"),
+                torch("torch_compile", "Compiled"),
+                rust("floor", Floor, floor::prepare),
+            ],
+            Self::Cuda | Self::Emulator => vec![
+                #[cfg(feature = "cuda")]
+                rust("ours", Ours, gpu::prepare::<gpu::Planned>),
+                #[cfg(feature = "cuda")]
+                rust("cudnn", Peer, gpu::prepare::<gpu::Cudnn>),
+                python("torch", Peer, "Eager"),
+                python("torch_compile", Peer, "Compiled"),
+                python("floor", Floor, "Floor"),
+            ],
+            Self::Candle => vec![
+                #[cfg(feature = "candle")]
+                rust("ours", Ours, calls::prepare::<candle::InCandle<batchnorm_candle::BatchNorm>>),
+                #[cfg(feature = "candle")]
+                rust("candle", Peer, calls::prepare::<candle::InCandle<candle_nn::BatchNorm>>),
+                #[cfg(feature = "candle")]
+                rust("floor", Floor, calls::prepare::<candle::InCandle<candle::CopyOnly>>),
+            ],
+            Self::Python => vec![python("ours", Ours, "Ours"), python("torch", Peer, "Stock")],
+            Self::Interfaces => vec![
+                ours,
+                rust("layer", Route, layer::prepare),
+                #[cfg(feature = "candle")]
+                rust(
+                    "candle",
+                    Route,
+                    calls::prepare::<candle::InCandle<batchnorm_candle::BatchNorm>>,
+                ),
+                python("python", Route, "Ours"),
+            ],
+            Self::Overhead => vec![
+                ours,
+                rust("kernel", Route, kernel::prepare),
+                #[cfg(feature = "onednn")]
+                onednn,
+                #[cfg(feature = "onednn")]
+                Contender {
+                    environment: &[PINNED, ("BATCHNORM_BACKEND", "onednn")],
+                    ..rust("onednn_backend", Peer, calls::prepare::<ours::Ours>)
+                },
+            ],
         }
-        sequence.layers.iter_mut().for_each(C::publish);
-        Ok(Some(sequence))
     }
 
-    /// [`Self::new`] as the body of a [`Prepare`] function.
-    pub fn prepare(job: &Job, memory: &'m Memory) -> Result<Option<Box<dyn Prepared + 'm>>> {
-        Ok(Self::new(job, memory)?.map(|sequence| Box::new(sequence) as _))
+    pub(crate) fn contender(self, name: &str) -> Result<Contender> {
+        let names = Vec::from_iter(self.contenders().iter().map(|contender| contender.name));
+        let found = self.contenders().into_iter().find(|contender| contender.name == name);
+        found.with_context(|| format!("there is no contender `{name}` here, only {names:?}"))
     }
 
-    /// Runs the timed steps once.
-    pub fn run(&mut self) -> Result<()> {
-        self.steps.iter().try_for_each(|step| self.layers[step.layer].run(step.pass))
-    }
-}
-
-impl<'m, C: Calls<'m>> Prepared for Sequence<C> {
-    fn implementation(&mut self) -> Result<String> {
-        let describe = |step: &Step| self.layers[step.layer].implementation(step.pass);
-        self.steps.iter().map(describe).process_results(|names| names.unique().join(", "))
+    pub(crate) fn is_on_gpu(self) -> bool {
+        matches!(self, Self::Cuda | Self::Emulator)
     }
 
-    fn time(&mut self, budget: Budget) -> Result<Samples> {
-        budget.sample(|| self.run())
+    /// The threads that each contender may use. Waking others would only add noise to an overhead.
+    pub(crate) fn threads(self) -> usize {
+        let processors = std::thread::available_parallelism().map_or(1, Into::into);
+        if self == Self::Overhead { 1 } else { processors }
     }
-}
 
-/// The threads that each contender may use: as many as this process has processors.
-pub fn threads() -> usize {
-    std::thread::available_parallelism().map_or(1, Into::into)
+    /// Does at once the compiling that its contenders would do one job at a time.
+    #[cfg_attr(not(feature = "cuda"), expect(unused_variables))]
+    pub(crate) fn compile(self, jobs: &[Job]) -> Result<()> {
+        #[cfg(feature = "cuda")]
+        if self.is_on_gpu() {
+            gpu::compile(jobs)?;
+        }
+        Ok(())
+    }
+
+    /// Readies what it runs on in this process, and says what that is.
+    pub(crate) fn open(self) -> Result<String> {
+        match self {
+            #[cfg(feature = "cuda")]
+            Self::Cuda => Ok(batchnorm::gpu::Gpu::new(0)?.name().into()),
+            #[cfg(feature = "cuda")]
+            Self::Emulator => batchnorm_gpu_tests::Machine::get()
+                .filter(|&machine| machine == batchnorm_gpu_tests::Machine::Emulated)
+                .map(|_| "The emulator, whose times mean nothing".into())
+                .context("the emulator cannot run here, or BATCHNORM_TEST_GPU is set"),
+            _ if self.contender("ours").is_err() => {
+                anyhow::bail!("this build lacks the feature for {self:?}")
+            }
+            _ => Ok(format!("{} threads", self.threads())),
+        }
+    }
 }

@@ -5,23 +5,15 @@ use std::sync::{LazyLock, Mutex};
 use std::time::Duration;
 
 use anyhow::{Context, Result, ensure};
-use batchnorm::{Activation, Arg, Backend, Error, OneDnn, PrimitiveKey};
+use batchnorm::{Activation, Derivative, Error, OneDnn, PrimitiveKey};
+use batchnorm_core::{Arg, Backend};
 use batchnorm_onednn::direct::{Bindings, Operation, Primitive, Tensor};
 use itertools::{Itertools, chain};
 
-use super::{Calls, Contender, Program, Role, Sequence};
-use crate::arena::Memory;
-use crate::job::{EPSILON, LINE, Layer};
-use crate::row::{Epilogue, Pass, Variation};
-use crate::timing::Budget;
-
-pub(super) const ONEDNN: Contender = Contender {
-    name: "onednn",
-    role: Role::Peer,
-    program: Program::Rust(|job, memory| Sequence::<Direct>::prepare(job, memory)),
-    // A spinning thread that shares a core with a working one halves its speed.
-    environment: &[("OMP_PROC_BIND", "true")],
-};
+use super::calls::Calls;
+use crate::job::{Buffers, EPSILON, LINE};
+use crate::rows::{Epilogue, Pass, Variation};
+use crate::timing::Pace;
 
 /// How long each description of a tensor is tried for. Longer chooses more surely between close ones.
 const TRIAL: Duration = Duration::from_millis(6);
@@ -33,9 +25,8 @@ const FEW_CHANNELS: usize = 8;
 static QUICKEST: LazyLock<Mutex<HashMap<PrimitiveKey, Tensor>>> = LazyLock::new(Mutex::default);
 
 /// A layer's primitives. Each pass makes its own when it first runs, so they are tried on real data.
-struct Direct<'m> {
-    layer: Layer,
-    memory: &'m Memory,
+pub(super) struct Direct {
+    buffers: Buffers,
     /// As a framework would describe the tensors.
     natural: Tensor,
     threads: usize,
@@ -43,20 +34,17 @@ struct Direct<'m> {
     fused: Activation,
     batch_mean: Block,
     batch_variance: Block,
-    /// The mask of a fused ReLU, or the input of a SiLU.
+    /// The mask of a fused ReLU, or the input of a smooth activation.
     kept: Block,
     passes: [Vec<Launch>; 4],
 }
 
-impl<'m> Calls<'m> for Direct<'m> {
-    fn new(layer: &Layer, memory: &'m Memory) -> Result<Option<Self>> {
-        let row = &layer.row;
-        // These vary how this library is called, or are views that oneDNN's kernels do not take.
-        use Variation::{Allocating, ChannelSlice, Crop, FirstCall, MixedLayouts};
-        if matches!(
-            row.variation,
-            Some(Allocating | FirstCall | ChannelSlice | Crop | MixedLayouts)
-        ) {
+impl Calls for Direct {
+    fn new(buffers: Buffers) -> Result<Option<Self>> {
+        use Variation::{InPlace, Unaligned, VecAligned};
+        let row = &buffers.row.clone();
+        // The others vary how this library is called, or are what oneDNN's kernels do not take.
+        if row.variation.is_some_and(|it| ![InPlace, Unaligned, VecAligned].contains(&it)) {
             return Ok(None);
         }
         let layout = row.layout_of(Arg::X)?;
@@ -67,8 +55,7 @@ impl<'m> Calls<'m> for Direct<'m> {
         };
         let per_channel = || Block::new(row.channels() * size_of::<f32>());
         let mut direct = Self {
-            layer: layer.clone(),
-            memory,
+            buffers,
             natural,
             threads: OneDnn::global().threads(),
             fused: Activation::Identity,
@@ -84,13 +71,13 @@ impl<'m> Calls<'m> for Direct<'m> {
                 direct.fused = Activation::Identity;
             }
         }
-        let first = row.pass.differentiates().unwrap_or(row.pass);
+        let first = row.pass.forward();
         let primitive = match Primitive::new(&direct.key(direct.batch_norm(first)), None) {
             Err(Error::Unsupported(_)) => return Ok(None),
             primitive => primitive?,
         };
-        direct.kept = Block::new(match row.epilogue {
-            Epilogue::Silu => layout.span() * row.dtype.size(),
+        direct.kept = Block::new(match row.epilogue.activation().derivative() {
+            Derivative::FromInput => layout.span() * row.dtype.size(),
             _ => primitive.workspace_bytes(),
         });
         Ok(Some(direct))
@@ -100,7 +87,7 @@ impl<'m> Calls<'m> for Direct<'m> {
         if !self.passes[pass as usize].is_empty() {
             return self.passes[pass as usize].iter_mut().try_for_each(Launch::run);
         }
-        for (operation, addresses) in self.steps(pass) {
+        for (operation, addresses) in self.operations(pass) {
             let mut launch = self.launch(&self.quickest(operation, &addresses)?, &addresses)?;
             launch.run()?;
             self.passes[pass as usize].push(launch);
@@ -114,7 +101,7 @@ impl<'m> Calls<'m> for Direct<'m> {
     }
 }
 
-impl Direct<'_> {
+impl Direct {
     fn key(&self, operation: Operation) -> PrimitiveKey {
         PrimitiveKey { operation, tensor: self.natural, threads: self.threads }
     }
@@ -130,12 +117,13 @@ impl Direct<'_> {
     }
 
     /// The operations of a pass, each with its addresses.
-    fn steps(&self, pass: Pass) -> Vec<(Operation, Vec<*mut u8>)> {
+    fn operations(&self, pass: Pass) -> Vec<(Operation, Vec<*mut u8>)> {
         use Arg::{
             DResidual, DScale, DShift, Dx, Dy, Mean, Residual, Scale, Shift, Variance, X, Y,
         };
+        let replaced = self.buffers.row.replaced();
         let at =
-            |arg| self.layer.place(arg).map_or(std::ptr::null_mut(), |it| self.memory.address(it));
+            |arg| self.buffers.address(replaced.filter(|it| it.0 == arg).map_or(arg, |it| it.1));
         let (mean, variance) = match pass {
             Pass::Forward | Pass::Backward => (self.batch_mean.start, self.batch_variance.start),
             Pass::Inference | Pass::FrozenBackward => (at(Mean), at(Variance)),
@@ -148,23 +136,23 @@ impl Direct<'_> {
                 vec![at(X), mean, variance, at(Scale), g, at(Dx), at(DScale), at(DShift), kept],
             )
         };
-        let activation = self.layer.row.epilogue.activation();
-        let gated =
-            |gate, g| vec![(Operation::Gate(activation), vec![gate, at(Dy), g]), backward(g)];
-        match (pass.is_backward(), self.layer.row.epilogue) {
+        let activation = self.buffers.row.epilogue.activation();
+        let reads_z = activation.derivative() == Derivative::FromInput;
+        let masked = |z, g| vec![(Operation::Gate(activation), vec![z, at(Dy), g]), backward(g)];
+        match (pass.is_backward(), self.buffers.row.epilogue) {
             (false, _) if self.fused == activation => vec![forward(at(Y))],
             (false, Epilogue::AddRelu) => {
                 vec![forward(at(Y)), (Operation::Add(activation), vec![at(Y), at(Residual), at(Y)])]
             }
-            (false, epilogue) => {
-                let keeps = epilogue == Epilogue::Silu && self.layer.row.pass.is_backward();
+            (false, _) => {
+                let keeps = reads_z && self.buffers.row.pass.is_backward();
                 let z = if keeps { kept } else { at(Y) };
                 vec![forward(z), (Operation::Activate(activation), vec![z, at(Y)])]
             }
             (true, _) if self.fused == activation => vec![backward(at(Dy))],
-            (true, Epilogue::AddRelu) => gated(at(Y), at(DResidual)),
-            (true, Epilogue::Silu) => gated(kept, at(Dx)),
-            (true, _) => gated(at(Y), at(Dx)),
+            (true, Epilogue::AddRelu) => masked(at(Y), at(DResidual)),
+            (true, _) if reads_z => masked(kept, at(Dx)),
+            (true, _) => masked(at(Y), at(Dx)),
         }
     }
 
@@ -192,17 +180,14 @@ impl Direct<'_> {
         if let Some(&tensor) = known.get(&key) {
             return Ok(PrimitiveKey { tensor, ..key });
         }
-        let rows = (natural.dims[1] < FEW_CHANNELS).then(|| self.layer.row.values_per_channel());
+        let rows = (natural.dims[1] < FEW_CHANNELS).then(|| self.buffers.row.values_per_channel());
         let others = chain([1, self.threads], rows).filter_map(|batch| natural.with_batch(batch));
         let tensors = chain([usual], others.filter(|_| natural.dims[1] > 1)).unique().collect_vec();
         let mut best = (f64::INFINITY, usual);
         for &tensor in tensors.iter().filter(|_| tensors.len() > 1) {
             let mut launch = self.launch(&PrimitiveKey { tensor, ..key }, addresses)?;
-            for batch in Budget::new(TRIAL).sample(|| launch.run())?.0 {
-                if batch.seconds / (batch.calls as f64) < best.0 {
-                    best = (batch.seconds / batch.calls as f64, tensor);
-                }
-            }
+            let us = Pace::default().turn(TRIAL, |turn| turn.time(|| launch.run()))?;
+            best = if us < best.0 { (us, tensor) } else { best };
         }
         known.insert(key, best.1);
         Ok(PrimitiveKey { tensor: best.1, ..key })

@@ -2,11 +2,13 @@
 
 use std::sync::LazyLock;
 
-use batchnorm::{Activation, MAX_RANK, bf16, f16};
+use batchnorm::Activation;
+use batchnorm::memory::MAX_RANK;
 use candle_core::{DType, ModuleT, Result, Tensor};
 use candle_nn::{BatchNormConfig, VarBuilder};
 
-use crate::node::{Call, Mode};
+use crate::node::{self, Mode};
+use crate::stock;
 
 /// Whether candle is set to differentiate gradients again, which it can do only for its own ops.
 static TRACKS_GRADIENTS: LazyLock<bool> = LazyLock::new(|| {
@@ -16,7 +18,7 @@ static TRACKS_GRADIENTS: LazyLock<bool> = LazyLock::new(|| {
 /// Batch norm over axis 1, as [`candle_nn::BatchNorm`].
 ///
 /// It holds that layer, and so has the same variables. That layer also runs what this one does not
-/// cover: other devices than the CPU, `remove_mean: false`, and second derivatives.
+/// cover: Metal, CUDA without the `cuda` feature, `remove_mean: false`, and second derivatives.
 #[derive(Clone, Debug)]
 pub struct BatchNorm {
     stock: candle_nn::BatchNorm,
@@ -145,15 +147,22 @@ impl BatchNorm {
     }
 
     fn run(&self, x: &Tensor, residual: Option<&Tensor>, mode: Mode) -> Result<Tensor> {
-        let call = Call { stock: &self.stock, activation: self.activation, x, residual, mode };
-        let is_covered =
-            self.remove_mean && x.device().is_cpu() && x.rank() <= MAX_RANK && !*TRACKS_GRADIENTS;
-        match x.dtype() {
-            DType::F32 if is_covered => call.run::<f32>(),
-            DType::F64 if is_covered => call.run::<f64>(),
-            DType::F16 if is_covered => call.run::<f16>(),
-            DType::BF16 if is_covered => call.run::<bf16>(),
-            _ => call.delegate(),
+        if self.covers(x) {
+            return node::apply(&self.stock, self.activation, x, residual, mode);
         }
+        stock::apply(x, || self.stock.forward_t(x, mode == Mode::Train), residual, self.activation)
+    }
+
+    fn covers(&self, x: &Tensor) -> bool {
+        let has_kernels = match x.device() {
+            #[cfg(feature = "cuda")]
+            candle_core::Device::Cuda(device) => crate::cuda::is_supported(device),
+            device => device.is_cpu(),
+        };
+        has_kernels
+            && matches!(x.dtype(), DType::F32 | DType::F64 | DType::F16 | DType::BF16)
+            && x.rank() <= MAX_RANK
+            && self.remove_mean
+            && !*TRACKS_GRADIENTS
     }
 }

@@ -1,4 +1,4 @@
-//! A faster [`candle_nn::BatchNorm`] for the CPU. Changing one `use` line is the whole migration.
+//! A faster [`candle_nn::BatchNorm`]. Changing one `use` line is the whole migration.
 //!
 //! ```
 //! use batchnorm_candle::{BatchNorm, BatchNormConfig, batch_norm};
@@ -17,9 +17,13 @@
 //! # Ok::<(), candle_core::Error>(())
 //! ```
 
+#[cfg(feature = "cuda")]
+mod cuda;
 mod layer;
+mod memory;
 mod node;
-mod tensor;
+mod stock;
+mod types;
 
 pub use batchnorm::Activation;
 pub use candle_nn::BatchNormConfig;

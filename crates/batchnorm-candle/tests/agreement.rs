@@ -1,10 +1,12 @@
 //! The layer beside candle's own.
 
 use std::collections::BTreeMap;
+use std::f64::consts::FRAC_2_PI;
 use std::sync::Arc;
 use std::time::Duration;
 
-use batchnorm::{Arg, Layout};
+use batchnorm::Layout;
+use batchnorm::backend::Arg;
 use batchnorm_candle::{Activation, BatchNorm, BatchNormConfig, batch_norm};
 use batchnorm_testkit::ordinary;
 use candle_core::{DType, Device, ModuleT, Result, Tensor, Var};
@@ -62,6 +64,13 @@ impl Case {
                 Activation::Relu6 => z.relu()? - (z - 6.0)?.relu()?,
                 Activation::LeakyRelu { slope } => z.maximum(&(&z * slope)?),
                 Activation::Silu => &z * candle_nn::ops::sigmoid(&z)?,
+                Activation::Hardswish => (&z * ((&z + 3.0)?.relu()? - (&z - 3.0)?.relu()?)?)? / 6.0,
+                Activation::Gelu => (&z * ((&z / 2f64.sqrt())?.erf()? + 1.0)?)? / 2.0,
+                Activation::GeluTanh => {
+                    let cubic = (&z + ((&z * z.sqr()?)? * 0.044715)?)?;
+                    (&z * ((cubic * FRAC_2_PI.sqrt())?.tanh()? + 1.0)?)? / 2.0
+                }
+                Activation::Mish => &z * (z.exp()? + 1.0)?.log()?.tanh()?,
             }
         }))
     }
@@ -147,12 +156,15 @@ fn an_input_without_a_gradient_still_trains_the_parameters() -> Result<()> {
 
 #[test]
 fn fused_epilogues_agree_with_separate_ops() -> Result<()> {
-    use Activation::*;
-    for activation in [Identity, Relu, Relu6, LeakyRelu { slope: 0.2 }, Silu] {
-        for (has_residual, remove_mean) in [(false, true), (true, true), (true, false)] {
-            let config = BatchNormConfig { remove_mean, ..PLAIN.config };
-            Case { activation, has_residual, config, ..PLAIN }.check_wide()?;
+    for activation in Activation::ALL.into_iter().chain([Activation::LeakyRelu { slope: 0.2 }]) {
+        for has_residual in [false, true] {
+            Case { activation, has_residual, ..PLAIN }.check_wide()?;
         }
+        // candle's own ops run this. Its derivatives of the GELUs have constants of six digits.
+        let config = BatchNormConfig { remove_mean: false, ..PLAIN.config };
+        let tolerance = if activation.name().starts_with("gelu") { 1e-5 } else { 1e-12 };
+        Case { activation, has_residual: true, config, ..PLAIN }
+            .check([DType::F64; 2], tolerance)?;
     }
     Ok(())
 }
@@ -179,6 +191,26 @@ fn backward_of_eval_uses_the_statistics_of_its_own_forward() -> Result<()> {
     layer.forward_train(&x)?;
     let dx = y.backward()?.remove(&x).unwrap().flatten_all()?.to_vec1::<f32>()?;
     assert_eq!(dx, vec![1.5; x.elem_count()]);
+    Ok(())
+}
+
+#[test]
+fn backward_uses_the_parameters_of_its_own_forward() -> Result<()> {
+    let x = Var::from_tensor(&random(PLAIN.dims, 1, DType::F32)?)?;
+    let gradients = |train, between: &dyn Fn(&Var) -> Result<()>| -> Result<Vec<Vec<f32>>> {
+        let map = VarMap::new();
+        let builder = VarBuilder::from_varmap(&map, DType::F32, &Device::Cpu);
+        let layer = batch_norm(CHANNELS, 1e-5, builder)?.with_activation(Activation::Silu);
+        let y = layer.forward_t(&x, train)?;
+        map.all_vars().iter().try_for_each(between)?;
+        let (gradients, (scale, shift)) = (y.backward()?, layer.weight_and_bias().unwrap());
+        let flat = |it: &Tensor| gradients.get(it).unwrap().flatten_all()?.to_vec1();
+        [&x, scale, shift].into_iter().map(flat).collect()
+    };
+    for train in [true, false] {
+        let changed = gradients(train, &|it| it.set(&(it.as_tensor() + 2.0)?))?;
+        assert_eq!(changed, gradients(train, &|_| Ok(()))?);
+    }
     Ok(())
 }
 

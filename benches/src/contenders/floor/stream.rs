@@ -5,7 +5,7 @@ use std::ops::Range;
 use crate::job::LINE;
 
 /// How outputs are written.
-#[derive(Clone, Copy, PartialEq)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 pub(super) enum Stores {
     Ordinary,
     /// Past the caches.
@@ -50,7 +50,7 @@ impl Stream {
         }
     }
 
-    /// Has a loop for each number of tensors, so that none tests it at every step.
+    /// Has a loop for each number of tensors, so that none tests it in every iteration.
     #[inline(always)]
     unsafe fn copy<V: Copy>(
         &self,

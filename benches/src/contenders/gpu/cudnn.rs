@@ -5,27 +5,20 @@ use std::ffi::c_void;
 use std::ptr::null_mut;
 
 use anyhow::{Result, bail};
-use batchnorm::gpu::{Cudnn, DeviceBuffer};
-use batchnorm::{Arg, Backend, DType};
+use batchnorm::DType;
+use batchnorm::gpu::{self, DeviceBuffer, Gpu};
+use batchnorm_core::{Arg, Backend};
 use cudarc::cudnn::sys::{self, cudnnBatchNormMode_t as Mode, cudnnBatchNormOps_t as Ops};
 use itertools::Itertools;
 
-use super::{Launches, Mirror, OnGpu};
-use crate::contenders::{Contender, Program, Role};
-use crate::job::EPSILON;
-use crate::row::{Epilogue, Order, Pass, Row};
-
-pub(super) const CUDNN: Contender = Contender {
-    name: "cudnn",
-    role: Role::Peer,
-    program: Program::Rust(OnGpu::<Direct>::prepare),
-    environment: &[],
-};
+use super::replay::{Launches, Queue};
+use crate::job::{Buffers, EPSILON};
+use crate::rows::{Epilogue, Order, Pass, Row};
 
 const MOMENTUM: f64 = 0.1;
 
 #[derive(Clone, Copy, Debug, PartialEq)]
-pub(super) enum Way {
+pub(crate) enum Way {
     Spatial,
     Persistent,
     PerActivation,
@@ -33,16 +26,14 @@ pub(super) enum Way {
     Fused,
 }
 
-pub(super) struct Direct {
+pub(crate) struct Cudnn {
     way: Way,
-    epilogue: Epilogue,
-    dtype: DType,
-    addresses: Vec<*mut c_void>,
+    buffers: Buffers,
     handle: sys::cudnnHandle_t,
     tensor: sys::cudnnTensorDescriptor_t,
     params: sys::cudnnTensorDescriptor_t,
     relu: sys::cudnnActivationDescriptor_t,
-    /// The workspace, the reserve, the saved mean and inverse deviation, and the gated `dy`.
+    /// The workspace, the reserve, the saved mean and inverse deviation, and `dy` behind the ReLU.
     own: Vec<DeviceBuffer<u8>>,
 }
 
@@ -51,7 +42,7 @@ impl Way {
         let trains = row.pass != Pass::Inference;
         let plain = row.variation.is_none() && Order::plain(4).contains(&row.layout);
         plain
-            && row.epilogue != Epilogue::Silu
+            && matches!(row.epilogue, Epilogue::None | Epilogue::Relu | Epilogue::AddRelu)
             && row.pass != Pass::FrozenBackward
             && match self {
                 Self::Spatial => true,
@@ -64,24 +55,22 @@ impl Way {
     }
 }
 
-impl Launches for Direct {
+impl Launches for Cudnn {
     type Way = Way;
     const WAYS: &[Way] = &[Way::Spatial, Way::Persistent, Way::PerActivation, Way::Fused];
 
     /// cuDNN says what it lacks only when it is called, so this makes the calls once.
-    fn new(mirror: &Mirror, way: Way) -> Result<Option<Self>> {
-        let row = &mirror.layer.row;
+    fn new(buffers: Buffers, way: Way, queue: &Queue) -> Result<Option<Self>> {
+        let row = &buffers.row.clone();
         if !way.suits(row) {
             return Ok(None);
         }
         // This loads the library.
-        Cudnn::new().version()?;
+        gpu::Cudnn::new().version()?;
         let mut direct = Self {
             way,
-            epilogue: row.epilogue,
-            dtype: row.dtype,
-            addresses: Arg::ALL.iter().map(|&arg| mirror.find(arg).cast()).collect(),
-            handle: handle()?,
+            buffers,
+            handle: handle(queue)?,
             tensor: null_mut(),
             params: null_mut(),
             relu: null_mut(),
@@ -89,25 +78,25 @@ impl Launches for Direct {
         };
         let Ok([work, reserve]) = direct.describe(row) else { return Ok(None) };
         let array = row.channels() * row.dtype.param().size();
-        let gates = row.pass.is_backward() && row.epilogue == Epilogue::Relu && way != Way::Fused;
-        let sizes = [work, reserve, array, array, if gates { row.tensor_bytes() } else { 0 }];
-        direct.own = sizes.into_iter().map(|bytes| mirror.gpu.zeros(bytes)).try_collect()?;
-        let mut passes = row.pass.differentiates().into_iter().chain([row.pass]);
-        Ok(passes.all(|pass| direct.run(pass).is_ok()).then_some(direct))
+        let masks = row.pass.is_backward() && row.epilogue == Epilogue::Relu && way != Way::Fused;
+        let sizes = [work, reserve, array, array, if masks { row.tensor_bytes() } else { 0 }];
+        direct.own = sizes.into_iter().map(|bytes| Gpu::new(0)?.zeros(bytes)).try_collect()?;
+        Gpu::new(0)?.synchronize()?;
+        Ok(row.passes().all(|pass| direct.run(pass).is_ok()).then_some(direct))
     }
 
     #[rustfmt::skip]
     fn run(&mut self, pass: Pass) -> Result<()> {
         let &mut Self { handle, tensor, params, relu, .. } = self;
-        let at = |arg: Arg| self.addresses[arg as usize];
+        let at = |arg: Arg| self.buffers.address(arg).cast::<c_void>();
         let own = |index: usize| self.own[index].address().cast::<c_void>();
         let (work, reserve) = (self.own[0].len(), self.own[1].len());
-        let (one, zero): (*const c_void, *const c_void) = match self.dtype {
+        let (one, zero): (*const c_void, *const c_void) = match self.buffers.row.dtype {
             DType::F64 => (std::ptr::from_ref(&1f64).cast(), std::ptr::from_ref(&0f64).cast()),
             _ => (std::ptr::from_ref(&1f32).cast(), std::ptr::from_ref(&0f32).cast()),
         };
         let (mode, ops, [addend, output], activation) = self.options();
-        let unfused = if self.way == Way::Fused { Epilogue::None } else { self.epilogue };
+        let unfused = if self.way == Way::Fused { Epilogue::None } else { self.buffers.row.epilogue };
         let (x, y, scale, shift) = (at(Arg::X), at(Arg::Y), at(Arg::Scale), at(Arg::Shift));
         let or_null = |descriptor: sys::cudnnTensorDescriptor_t, address| {
             if descriptor.is_null() { null_mut() } else { address }
@@ -130,14 +119,14 @@ impl Launches for Direct {
                 Pass::Backward => {
                     let mut dy = at(Arg::Dy);
                     if unfused != Epilogue::None {
-                        let gated =
+                        let masked =
                             if unfused == Epilogue::AddRelu { at(Arg::DResidual) } else { own(4) };
                         sys::cudnnActivationBackward(
                             handle, relu, one, tensor, y, tensor, dy, tensor, y, zero, tensor,
-                            gated,
+                            masked,
                         )
                         .result()?;
-                        dy = gated;
+                        dy = masked;
                     }
                     return Ok(sys::cudnnBatchNormalizationBackwardEx(
                         handle, mode, ops, one, zero, one, zero, tensor, x, output,
@@ -161,12 +150,12 @@ impl Launches for Direct {
         Ok(())
     }
 
-    fn implementation(&mut self, _: Pass) -> Result<String> {
-        Ok(format!("{:?}", self.way))
+    fn implementation(&self, _: Pass) -> String {
+        format!("{:?}", self.way)
     }
 }
 
-impl Direct {
+impl Cudnn {
     /// The mode, the fused operations, and the descriptors that only they take: of the residual, of
     /// `y` in backward, and of the activation.
     fn options(
@@ -177,7 +166,7 @@ impl Direct {
             Way::PerActivation => Mode::CUDNN_BATCHNORM_PER_ACTIVATION,
             Way::Persistent | Way::Fused => Mode::CUDNN_BATCHNORM_SPATIAL_PERSISTENT,
         };
-        match (self.way, self.epilogue) {
+        match (self.way, self.buffers.row.epilogue) {
             (Way::Fused, Epilogue::AddRelu) => {
                 (mode, Ops::CUDNN_BATCHNORM_OPS_BN_ADD_ACTIVATION, [self.tensor; 2], self.relu)
             }
@@ -243,7 +232,7 @@ impl Direct {
     }
 }
 
-impl Drop for Direct {
+impl Drop for Cudnn {
     fn drop(&mut self) {
         // SAFETY: `describe` created them, or they are null, which cuDNN ignores.
         unsafe {
@@ -254,11 +243,13 @@ impl Drop for Direct {
     }
 }
 
-/// This thread's handle, which is on the default stream and lasts as long as the process.
-fn handle() -> Result<sys::cudnnHandle_t> {
+/// This thread's handle, which lasts as long as the process, set to the stream.
+fn handle(queue: &Queue) -> Result<sys::cudnnHandle_t> {
     thread_local!(static HANDLE: Cell<sys::cudnnHandle_t> = const { Cell::new(null_mut()) });
     if HANDLE.get().is_null() {
         HANDLE.set(cudarc::cudnn::result::create_handle()?);
     }
+    // SAFETY: both are live.
+    unsafe { cudarc::cudnn::result::set_stream(HANDLE.get(), queue.raw().cast()) }?;
     Ok(HANDLE.get())
 }

@@ -1,94 +1,100 @@
-//! Our own kernels, through the public facade.
+//! Our own kernels, through the public facade, in scratch that is lent as a framework lends it.
 
-use std::time::Instant;
-
-use anyhow::{Context as _, Result};
-use batchnorm::Context;
+use anyhow::Result;
 use batchnorm::gpu::{DeviceBuffer, Gpu};
+use batchnorm::{BufferMut, ForwardRecord, Op, Plan, SavedMut, SavedRef, Stream};
+use batchnorm_core::Arg;
+use rayon::prelude::*;
 
-use super::cudnn::Direct;
-use super::{Launches, Mirror, OnGpu};
-use crate::arena::Arena;
-use crate::contenders::ours::{self, Lent, Ours};
-use crate::contenders::{Calls, Contender, Program};
-use crate::job::Job;
-use crate::overhead::Overhead;
-use crate::row::{Pass, Row, Variation};
-use crate::timing::median;
+use super::replay::{Launches, Queue};
+use crate::contenders::ours::{Kept, op};
+use crate::job::{Buffers, Job};
+use crate::rows::{Pass, Variation};
 
-pub(super) const OURS: Contender = Contender {
-    program: Program::Rust(OnGpu::<Facade>::prepare),
-    // By default cuDNN is asked first.
-    environment: &[("BATCHNORM_BACKEND", "cuda")],
-    ..ours::OURS
-};
-
-/// Few enough for the driver's queue to take them without waiting for the GPU.
-const QUEUED_CALLS: usize = 100;
-const OVERHEAD_ROUNDS: usize = 9;
-
-struct Facade {
-    ours: Ours<'static>,
-    _lent: (DeviceBuffer<u64>, DeviceBuffer<u8>),
+pub(crate) struct Planned {
+    layer: Layer,
+    /// Of the forward pass, and of the backward pass.
+    plans: Vec<Plan>,
+    scratch: DeviceBuffer<u8>,
 }
 
-impl Facade {
-    fn bind(mirror: &Mirror, context: &Context) -> Result<Self> {
-        let (gpu, layer) = (mirror.gpu, &mirror.layer);
-        let bind = |batches: &DeviceBuffer<u64>, attachment: &DeviceBuffer<u8>| {
-            let attachment =
-                std::ptr::slice_from_raw_parts_mut(attachment.address(), attachment.len());
-            let lent = Lent { batches: batches.address(), attachment, tag: batchnorm::Tag::NONE };
-            Ours::on_device(layer, gpu.device(), |place| mirror.address(place), Some(lent))
+struct Layer {
+    buffers: Buffers,
+    stream: Stream,
+    saved: BufferMut<'static>,
+    workspace: DeviceBuffer<u8>,
+    record: ForwardRecord,
+}
+
+impl Layer {
+    fn new(buffers: Buffers, stream: Stream) -> Result<Self> {
+        let (it, workspace) = (buffers.read(Arg::Saved), Gpu::new(0)?.zeros(0)?);
+        // SAFETY: it lives beside the buffers, whose ops do not name it.
+        let saved = unsafe {
+            BufferMut::from_raw_parts(it.address().cast_mut(), it.len(), it.scalar(), it.device())
         };
-        let (batches, mut attachment) = (gpu.zeros(1)?, gpu.zeros(0)?);
-        if matches!(layer.row.pass, Pass::Forward | Pass::Backward) {
-            let plan = context.plan(&bind(&batches, &attachment)?.op(Pass::Forward)?)?;
-            attachment = gpu.zeros(plan.attachment_bytes())?;
+        Ok(Self { buffers, stream, saved, workspace, record: ForwardRecord::default() })
+    }
+
+    fn op(&mut self, pass: Pass) -> batchnorm::Result<Op<'_>> {
+        let Self { buffers, saved, workspace, record, .. } = self;
+        let activation = buffers.row.epilogue.activation();
+        let op = if pass.is_backward() {
+            let saved = SavedRef::new(saved.as_buffer(), record).with_workspace(&*workspace);
+            op(buffers, activation, pass, Kept::From(saved))?
+        } else {
+            let saved = SavedMut::lent(saved.reborrow()).with_workspace(workspace);
+            op(buffers, activation, pass, Kept::Into(saved))?.record(record)
+        };
+        Ok(op.stream(self.stream))
+    }
+
+    fn plan(&mut self) -> Result<Vec<Plan>> {
+        let (pass, gpu) = (self.buffers.row.pass, Gpu::new(0)?);
+        let mut plans = vec![batchnorm::plan(&self.op(pass.forward())?)?];
+        self.workspace = gpu.zeros(plans[0].attachment_bytes())?;
+        if pass.is_backward() {
+            self.record = self.op(pass.forward())?.planned_record()?;
+            plans.push(batchnorm::plan(&self.op(pass)?)?);
         }
-        Ok(Self { ours: bind(&batches, &attachment)?, _lent: (batches, attachment) })
+        Ok(plans)
     }
 }
 
-impl Launches for Facade {
+impl Launches for Planned {
     type Way = ();
     const WAYS: &[()] = &[()];
 
-    fn new(mirror: &Mirror, (): ()) -> Result<Option<Self>> {
-        // The layer is for the host.
-        let runs = mirror.layer.row.variation != Some(Variation::Allocating);
-        runs.then(|| Self::bind(mirror, Context::global()?)).transpose()
+    fn new(buffers: Buffers, (): (), queue: &Queue) -> Result<Option<Self>> {
+        // These are the host's work, which a graph leaves out.
+        if matches!(buffers.row.variation, Some(Variation::Allocating | Variation::FirstCall)) {
+            return Ok(None);
+        }
+        let mut layer = Layer::new(buffers, queue.stream())?;
+        let plans = layer.plan()?;
+        let bytes = plans.iter().map(Plan::scratch_bytes).fold(0, usize::max);
+        Ok(Some(Self { layer, plans, scratch: Gpu::new(0)?.zeros(bytes)? }))
     }
 
     fn run(&mut self, pass: Pass) -> Result<()> {
-        self.ours.run(pass)
+        let plan = &self.plans[usize::from(pass.is_backward())];
+        Ok(plan.run(self.layer.op(pass)?, &mut self.scratch)?)
     }
 
-    fn implementation(&mut self, pass: Pass) -> Result<String> {
-        self.ours.implementation(pass)
+    fn implementation(&self, pass: Pass) -> String {
+        let plan = &self.plans[usize::from(pass.is_backward())];
+        format!("{} {}", plan.backend(), plan.kernel())
     }
 }
 
-/// The host's time for queueing a forward row through the facade's cuDNN backend, and by calling
-/// cuDNN directly.
-pub fn cudnn_overhead(row: &Row) -> Result<Overhead> {
-    let job = Job::row(row)?;
-    let mut arena = Arena::new([&job].into_iter())?;
-    arena.load(&job);
-    let (gpu, context) = (Gpu::new(0)?, Context::builder().only("cudnn").build()?);
-    let (_current, mirror) = (gpu.enter()?, Mirror::new(&job.layers[0], arena.memory())?);
-    let mut facade = Facade::bind(&mirror, &context)?;
-    let mut direct = Direct::new(&mirror, Direct::WAYS[0])?.context("cuDNN declines the row")?;
-    let time = |call: &mut dyn FnMut() -> Result<()>| {
-        gpu.synchronize()?;
-        let start = Instant::now();
-        (0..QUEUED_CALLS).try_for_each(|_| call())?;
-        anyhow::Ok(start.elapsed().as_secs_f64() * 1e6 / QUEUED_CALLS as f64)
-    };
-    let (mut facades, mut directs) = (Vec::new(), Vec::new());
-    for _ in 0..OVERHEAD_ROUNDS {
-        facades.push(time(&mut || Ok(context.run(facade.ours.op(row.pass)?)?))?);
-        directs.push(time(&mut || direct.run(row.pass))?);
-    }
-    Ok(Overhead { facade_us: median(facades), kernel_us: median(directs) })
+/// Compiles the jobs' kernels side by side. The contender's process finds them in the disk cache.
+pub(crate) fn compile(jobs: &[Job]) -> Result<()> {
+    let (gpu, layers) = (Gpu::new(0)?, jobs.iter().filter_map(|job| job.on_gpu.as_ref()));
+    let layers = Vec::from_iter(layers.map(|replica| &replica.layer));
+    let memory = gpu.zeros::<u8>(layers.iter().map(|layer| layer.end).fold(0, usize::max))?;
+    layers.into_par_iter().try_for_each(|layer| {
+        // SAFETY: the memory is large enough, and planning does not touch it.
+        let buffers = unsafe { Buffers::new(layer, memory.address(), gpu.device()) }?;
+        Layer::new(buffers, Stream::default())?.plan().map(drop)
+    })
 }
