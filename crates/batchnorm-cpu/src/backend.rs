@@ -1,20 +1,15 @@
-//! The backend, and the recipe that it makes for a problem.
+//! The backend, which makes a plan for each problem.
 
 use std::sync::Arc;
 
 use batchnorm_core::{
-    Arg, Attached, Attachment, Backend, Call, DType, Derivative, Device, Kernel, Pass,
+    Backend, Call, Device, Filled, Kernel, Problem, Reason, Result, Workspace, setting,
 };
-use batchnorm_core::{Problem, Reason, Result, Tag, setting};
 
-use crate::caches::Caches;
-use crate::isa::{Detected, ISA_VARIABLE};
-use crate::kernels::Family;
-use crate::pivots::Samples;
-use crate::schedule::Schedule;
-use crate::scratch::ScratchLayout;
-use crate::tiling::Tiling;
-use crate::{Executor, Isa, Rayon, job};
+use crate::kernels::{Detected, ISA_VARIABLE, Isa};
+use crate::plan::{Caches, CpuPlan};
+use crate::run::run;
+use crate::threads::{Executor, Rayon};
 
 const NAME: &str = "native";
 
@@ -51,6 +46,14 @@ impl Native {
     pub fn with_executor(self, executor: impl Executor + 'static) -> Self {
         Self { executor: Arc::new(executor), ..self }
     }
+
+    /// Schedules as if each cache had this many bytes. With real caches, a test would need tens of
+    /// megabytes to reach streaming stores and small channel blocks.
+    #[doc(hidden)]
+    #[must_use]
+    pub fn with_cache_bytes(self, bytes: usize) -> Self {
+        Self { caches: Caches { private: bytes, shared: bytes, sharers: 2 }, ..self }
+    }
 }
 
 impl Default for Native {
@@ -85,110 +88,32 @@ unsafe impl Backend for Native {
         if problem.device() != Device::Host {
             return Err(Reason::Device(problem.device()).from_backend(NAME));
         }
-        let lanes = self.isa.lanes(problem.dtype());
-        let tiling = Tiling::new(problem, lanes);
-        let schedule = Schedule::new(problem, &tiling, self.threads(), self.caches);
-        Ok(Box::new(Recipe {
-            isa: self.isa,
-            executor: Arc::clone(&self.executor),
-            dtype: problem.dtype(),
-            samples: Samples::new(&tiling.geometry, Some),
-            gate_bits: gate_bits(problem, &tiling, lanes),
-            scratch: ScratchLayout::new(problem, &tiling, &schedule),
-            tiling,
-            schedule,
-        }))
+        let plan = CpuPlan::new(problem, self.isa, self.threads(), self.caches);
+        Ok(Box::new(NativeKernel { plan, executor: Arc::clone(&self.executor) }))
     }
 }
 
-/// All that is decided before a call.
 #[derive(Debug)]
-pub(crate) struct Recipe {
-    pub(crate) isa: Detected,
-    pub(crate) executor: Arc<dyn Executor>,
-    pub(crate) dtype: DType,
-    pub(crate) tiling: Tiling,
-    pub(crate) schedule: Schedule,
-    pub(crate) scratch: ScratchLayout,
-    /// Where pivots are sampled, unless the batch has padding.
-    pub(crate) samples: Samples,
-    gate_bits: Option<Attachment>,
+struct NativeKernel {
+    plan: CpuPlan,
+    executor: Arc<dyn Executor>,
 }
 
-/// The one-bit activation mask, where forward and backward are sure to cut the same vectors.
-fn gate_bits(problem: &Problem, tiling: &Tiling, lanes: usize) -> Option<Attachment> {
-    let x = problem.x();
-    let hands_over = match problem.pass() {
-        Pass::Forward | Pass::Backward => problem.has(Arg::Saved),
-        Pass::Apply | Pass::GradSums | Pass::GradApply => true,
-        Pass::Inference | Pass::FrozenBackward | Pass::Moments => false,
-    };
-    let usable = hands_over
-        && problem.activation().derivative() == Derivative::FromOutput
-        && problem.is_uniform()
-        && !tiling.any_staged
-        && x.span() <= x.len()
-        && x.is_dense()
-        && lanes >= 8;
-    let tag = || {
-        Tag::of((
-            NAME,
-            lanes,
-            problem.dtype(),
-            x,
-            problem.activation(),
-            problem.padding().is_some(),
-        ))
-    };
-    usable.then(|| Attachment { bytes: x.len() / 8, tag: tag() })
-}
-
-impl Kernel for Recipe {
+impl Kernel for NativeKernel {
     fn description(&self) -> String {
-        let family = match self.tiling.family {
-            Family::Planar => "planar",
-            Family::Interleaved => "interleaved",
-        };
-        let mut words = format!("{} {family}", self.isa.isa());
-        for tensor in Arg::TENSORS.into_iter().filter(|&tensor| self.tiling.staged[tensor]) {
-            words += &format!(", {tensor} repacked");
-        }
-        match self.schedule.workers {
-            1 => words + ", 1 thread",
-            workers => format!("{words}, {workers} threads"),
-        }
+        self.plan.description()
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.scratch.bytes()
+        self.plan.scratch.len.saturating_mul(size_of::<f64>())
     }
 
-    fn attachment(&self) -> Option<Attachment> {
-        self.gate_bits
+    fn workspace(&self) -> Option<Workspace> {
+        self.plan.relu_mask
     }
 
-    unsafe fn run(&self, call: &Call) -> Result<Attached> {
-        // SAFETY: the caller's.
-        Ok(unsafe { job::run(self, call) })
-    }
-}
-
-#[cfg(test)]
-mod tests {
-    use batchnorm_testkit::{Group, Subject};
-
-    use super::*;
-
-    /// With real caches, only tensors of tens of megabytes are streamed or split into many groups.
-    #[test]
-    fn conforms_with_tiny_caches() {
-        let caches = Caches { private: 4096, shared: 4096, sharers: 2 };
-        for isa in Isa::available() {
-            let native = Native { caches, ..Native::new().with_isa(isa).unwrap() };
-            Subject::new(&native)
-                .sampled(2)
-                .run(&[Group::Sizes, Group::Large, Group::Random])
-                .assert_passed();
-        }
+    unsafe fn run(&self, call: &Call) -> Result<Filled> {
+        // SAFETY: the call has this plan's problem, and the scratch and workspace named above.
+        Ok(unsafe { run(&self.plan, &*self.executor, call) })
     }
 }

@@ -1,36 +1,28 @@
 //! The native CPU backend of [`batchnorm`](https://docs.rs/batchnorm). Programs use it through that
 //! crate.
 //!
-//! From the top down: a `job` hands out groups of channels, and `passes` composes each pass from
-//! per-channel algebra (`channels`) and sweeps of the four steps. A `sweep` walks the regions of a
-//! `tiling` as the `schedule` shares them out among `worker`s. Each `visit` to one calls the
-//! `kernels`, which are written once over `simd`.
+//! Each module imports only those below it:
+//!
+//! | Module | Its job |
+//! |---|---|
+//! | `backend` | [`Native`], which makes a plan for a problem |
+//! | `run` | Runs a call: passes, their steps, and each step's tiles |
+//! | `plan` | Decides all that does not depend on a call's addresses or data |
+//! | `stats` | Pivots, partial sums and the per-channel algebra |
+//! | `threads` | Shares numbered tasks among an [`Executor`]'s workers |
+//! | `kernels` | The four steps on one tile, for each [`Isa`] |
+//! | `simd` | Vectors, and each instruction set's operations on them |
 
 mod backend;
-mod caches;
-mod channels;
-mod copy;
-mod executor;
-mod isa;
-mod job;
 mod kernels;
-mod partials;
-mod passes;
-mod pivots;
-mod placement;
-mod schedule;
-mod scratch;
+#[cfg_attr(not(test), forbid(unsafe_code))]
+mod plan;
+mod run;
 mod simd;
-mod staging;
-mod sweep;
-mod tables;
-mod team;
-mod tiling;
-mod tuning;
-mod validity;
-mod visit;
-mod worker;
+#[forbid(unsafe_code)]
+mod stats;
+mod threads;
 
 pub use backend::Native;
-pub use executor::{Executor, Rayon, Serial};
-pub use isa::Isa;
+pub use kernels::Isa;
+pub use threads::{Executor, Rayon, Serial};

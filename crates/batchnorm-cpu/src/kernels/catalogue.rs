@@ -7,8 +7,9 @@ use std::marker::PhantomData;
 use batchnorm_core::{Activation, Arg, DType, Element, PerTensor};
 
 use super::activations::{self, Any, Formula, is_long, parameter};
-use super::is_bound_by_arithmetic;
-use super::{Family, KernelFn, Mode, Operand, Step, Store, Tile, interleaved, planar, steps};
+use super::steps::is_bound_by_arithmetic;
+use super::tile::{Family, KernelFn, Mode, Step, Store, Strides, Tile};
+use super::{interleaved, planar, steps};
 use crate::simd::{Float, Math};
 
 /// One kernel, for an instruction set to compile with its features enabled.
@@ -30,23 +31,14 @@ pub(crate) trait Target {
         Self::Simd: Math<F>;
 }
 
-/// What picks a kernel, besides the type and the instruction set.
-#[derive(Clone, Copy)]
-pub(crate) struct Choice<'a> {
-    pub(crate) family: Family,
-    pub(crate) step: Step,
-    pub(crate) tile: &'a Tile,
-    pub(crate) mode: &'a Mode,
-}
-
 /// What sets a common call apart, as bits so that they can be a const parameter. Such a call
 /// accumulates nothing, and has the same strides in every tensor.
 type Traits = u16;
 
 const PLAIN: Traits = 0;
-const GATE_BITS: Traits = 1 << 0;
+const RELU_MASK: Traits = 1 << 0;
 const RESIDUAL: Traits = 1 << 1;
-const PADDED: Traits = 1 << 2;
+const MASKED: Traits = 1 << 2;
 const FROZEN: Traits = 1 << 3;
 const DRESIDUAL: Traits = 1 << 4;
 const UNCENTERED: Traits = 1 << 5;
@@ -57,7 +49,7 @@ const UNCOMMON: Traits = 1 << 6;
 const fn is_compiled<A: Formula, T>(traits: Traits) -> bool {
     size_of::<T>() < 8
         || matches!(A::ACTIVATION, Some(Activation::Identity | Activation::Relu))
-            && traits & (FROZEN | PADDED) == 0
+            && traits & (FROZEN | MASKED) == 0
 }
 
 /// Whether it has a twin that is [`UNCENTERED`]: where that is a good part of what limits it.
@@ -68,47 +60,35 @@ const fn has_twin<A: Formula, T: Element>(step: Step, traits: Traits) -> bool {
         && !is_long(A::ACTIVATION)
 }
 
-fn traits(Choice { step, tile, mode, .. }: Choice) -> Traits {
-    let padded = if mode.validity.is_some() { PADDED } else { PLAIN };
-    if step == Step::Moments {
-        return padded;
+fn traits(mode: &Mode) -> Traits {
+    let masked = if mode.masked { MASKED } else { PLAIN };
+    if mode.step == Step::Moments {
+        return masked;
     }
-    let steps = |operand: Operand| (operand.row_stride, operand.channel_stride);
-    let uncommon = |tensor: Arg| {
-        let operand = tile.operands[tensor];
-        mode.stores[tensor].accumulate
-            || !operand.address.is_null() && steps(operand) != steps(tile.operands[Arg::X])
-    };
     let [dx, dresidual] = [Arg::Dx, Arg::DResidual].map(|tensor| mode.stores[tensor]);
     let lopsided = dresidual.wanted && (!dx.wanted || dresidual.stream != dx.stream);
-    if lopsided || Arg::TENSORS.into_iter().any(uncommon) {
-        return UNCOMMON;
-    }
+    let accumulates = Arg::TENSORS.into_iter().any(|tensor| mode.stores[tensor].accumulate);
     let flags = [
-        (mode.gate_bits.is_some(), GATE_BITS),
+        (mode.relu_mask, RELU_MASK),
         (mode.residual, RESIDUAL),
         (dresidual.wanted, DRESIDUAL),
         (mode.frozen, FROZEN),
+        (lopsided || accumulates || !mode.same_strides, UNCOMMON),
     ];
-    flags.into_iter().filter(|&(has, _)| has).fold(padded, |all, (_, flag)| all | flag)
+    flags.into_iter().filter(|&(has, _)| has).fold(masked, |all, (_, flag)| all | flag)
 }
 
 /// The tile and mode of a call that has exactly these traits, with what follows from that as
 /// constants. Either way they are copies, which no store through the tile's pointers can change.
-///
-/// # Safety
-///
-/// The call must have the traits.
 #[inline(always)]
-unsafe fn specialised<A: Formula>(traits: Traits, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
+fn specialised<A: Formula>(traits: Traits, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
     let Some(activation) = A::ACTIVATION else {
         return (*tile, Mode { centers_are_zero: false, ..*mode });
     };
     let has = |flag: Traits| traits & flag != 0;
-    let operands = PerTensor::from_fn(|arg| {
-        let (own, x) = (tile.operands[arg], tile.operands[Arg::X]);
-        let ahead = if arg == Arg::Dy { x.ahead } else { own.ahead };
-        Operand { address: own.address, ahead, ..x }
+    let strides = PerTensor::from_fn(|arg| {
+        let (own, x) = (tile.strides[arg], tile.strides[Arg::X]);
+        Strides { ahead: if arg == Arg::Dy { x.ahead } else { own.ahead }, ..x }
     });
     let store = |arg| Store {
         wanted: arg != Arg::DResidual || has(DRESIDUAL),
@@ -125,14 +105,12 @@ unsafe fn specialised<A: Formula>(traits: Traits, tile: &Tile, mode: &Mode) -> (
         residual: has(RESIDUAL),
         frozen: has(FROZEN),
         centers_are_zero: has(UNCENTERED),
-        // SAFETY: the caller's.
-        gate_bits: has(GATE_BITS).then(|| unsafe { mode.gate_bits.unwrap_unchecked() }),
-        // SAFETY: the caller's.
-        validity: has(PADDED).then(|| unsafe { mode.validity.unwrap_unchecked() }),
+        relu_mask: has(RELU_MASK),
+        masked: has(MASKED),
         stores: PerTensor::from_fn(store),
         ..*mode
     };
-    (Tile { operands, ..*tile }, mode)
+    (Tile { strides, ..*tile }, mode)
 }
 
 struct Instance<Step, const PLANAR: bool, const TRAITS: Traits, T>(PhantomData<(Step, T)>);
@@ -145,11 +123,10 @@ macro_rules! bodies {
             {
                 #[inline(always)]
                 unsafe fn run<S: Math<F>>(simd: S, tile: &Tile, mode: &Mode) {
-                    // SAFETY: `select` chose this copy for the call's traits.
-                    let (tile, mode) = unsafe { specialised::<A>(TRAITS, tile, mode) };
+                    let (tile, mode) = specialised::<A>(TRAITS, tile, mode);
                     let kernel = std::convert::identity(
                         #[inline(always)]
-                        // SAFETY: the tile is still valid for the mode.
+                        // SAFETY: `select` chose this copy by the mode's traits, so the tile is valid still.
                         |simd| unsafe {
                             if PLANAR {
                                 planar::$walk::<steps::$step<A>, S, F, T>(simd, &tile, &mode)
@@ -180,13 +157,13 @@ bodies! {
 macro_rules! catalogue {
     ($($activation:ident: $($step:ident [$($traits:expr),*]),*;)*) => {
         /// The kernel for data of type `T`.
-        pub(crate) fn select<I: Target, F: Float, T: Element<Param = F>>(choice: Choice) -> KernelFn
+        pub(crate) fn select<I: Target, F: Float, T: Element<Param = F>>(mode: &Mode) -> KernelFn
         where
             I::Simd: Math<F>,
         {
             macro_rules! entry {
                 ($kind:ident, $formula:ty, $set:expr) => {
-                    match choice.family {
+                    match mode.family {
                         Family::Planar => I::entry::<F, Instance<steps::$kind<$formula>, true, { $set }, T>>(),
                         Family::Interleaved => I::entry::<F, Instance<steps::$kind<$formula>, false, { $set }, T>>(),
                     }
@@ -194,14 +171,14 @@ macro_rules! catalogue {
             }
             // Behind a constant, the copies are not even compiled where they are not wanted.
             if const { I::SPECIALISED } {
-                let found = (choice.step, traits(choice));
-                match if choice.step == Step::Moments { Activation::Identity } else { choice.mode.activation } {
+                let found = (mode.step, traits(mode));
+                match if mode.step == Step::Moments { Activation::Identity } else { mode.activation } {
                     $(Activation::$activation { .. } => {
                         type A = activations::$activation;
                         $($(if const { is_compiled::<A, T>($traits) } {
                             if found == (Step::$step, $traits) {
                                 if const { has_twin::<A, T>(Step::$step, $traits) } {
-                                    if choice.mode.centers_are_zero {
+                                    if mode.centers_are_zero {
                                         return entry!($step, A, $traits | UNCENTERED);
                                     }
                                 }
@@ -211,7 +188,7 @@ macro_rules! catalogue {
                     })*
                 }
             }
-            match choice.step {
+            match mode.step {
                 Step::Moments => entry!(Moments, Any, UNCOMMON),
                 Step::Apply => entry!(Apply, Any, UNCOMMON),
                 Step::GradSums => entry!(GradSums, Any, UNCOMMON),
@@ -222,13 +199,13 @@ macro_rules! catalogue {
 }
 
 catalogue! {
-    Identity: Moments [PLAIN, PADDED], Apply [PLAIN, PADDED], GradSums [PLAIN, PADDED],
-        GradApply [PLAIN, PADDED, FROZEN];
-    Relu: Apply [PLAIN, RESIDUAL, GATE_BITS, GATE_BITS | RESIDUAL, GATE_BITS | PADDED],
-        GradSums [PLAIN, GATE_BITS, GATE_BITS | PADDED],
-        GradApply [PLAIN, GATE_BITS, GATE_BITS | DRESIDUAL, GATE_BITS | PADDED, FROZEN, FROZEN | DRESIDUAL];
-    Relu6: Apply [PLAIN, GATE_BITS], GradSums [GATE_BITS], GradApply [GATE_BITS];
-    LeakyRelu: Apply [PLAIN, GATE_BITS], GradSums [GATE_BITS], GradApply [GATE_BITS];
+    Identity: Moments [PLAIN, MASKED], Apply [PLAIN, MASKED], GradSums [PLAIN, MASKED],
+        GradApply [PLAIN, MASKED, FROZEN];
+    Relu: Apply [PLAIN, RESIDUAL, RELU_MASK, RELU_MASK | RESIDUAL, RELU_MASK | MASKED],
+        GradSums [PLAIN, RELU_MASK, RELU_MASK | MASKED],
+        GradApply [PLAIN, RELU_MASK, RELU_MASK | DRESIDUAL, RELU_MASK | MASKED, FROZEN, FROZEN | DRESIDUAL];
+    Relu6: Apply [PLAIN, RELU_MASK], GradSums [RELU_MASK], GradApply [RELU_MASK];
+    LeakyRelu: Apply [PLAIN, RELU_MASK], GradSums [RELU_MASK], GradApply [RELU_MASK];
     Silu: Apply [PLAIN], GradSums [PLAIN], GradApply [PLAIN];
     Hardswish: Apply [PLAIN], GradSums [PLAIN], GradApply [PLAIN];
     Gelu: Apply [PLAIN], GradSums [PLAIN], GradApply [PLAIN];

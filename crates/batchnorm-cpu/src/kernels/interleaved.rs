@@ -2,11 +2,18 @@
 
 use batchnorm_core::{Arg, Element, PerTensor};
 
-use super::site::{Run, Site};
-use super::steps::{Coefficients, Map, Reduce, add_terms};
-use super::{Mode, Tile};
+use super::access::{Run, VectorAccess};
+use super::steps::{Map, Reduce, add_terms};
+use super::tile::{Coefficients, Mode, Tile};
 use crate::simd::{Float, Mask, Math, Rounding, Vector};
-use crate::tuning::{INTERLEAVED_RUN, ROW_BLOCK};
+
+// Both constants shape the order of additions, so they must not depend on the machine.
+
+/// Rows that are summed in registers. More rows load the sums less often, and read more streams at once.
+pub(crate) const ROW_UNROLL: usize = 8;
+
+/// Rows that are summed before they are merged in f64. More are merged less often, and round more.
+pub(crate) const SUBTOTAL_ROWS: usize = 16 * ROW_UNROLL;
 
 /// Up to a vector of a tile's columns.
 #[derive(Clone, Copy)]
@@ -19,19 +26,19 @@ struct Columns<'a, S> {
 }
 
 impl<'a, S: Copy> Columns<'a, S> {
-    /// Visits all of a tile's. The whole vectors get a loop in which their count is a constant.
+    /// Goes through all of a tile's. The whole vectors get a loop in which their count is a constant.
     #[inline(always)]
-    fn for_each<F: Float>(simd: S, tile: &'a Tile, mode: &'a Mode, mut visit: impl FnMut(Self))
+    fn for_each<F: Float>(simd: S, tile: &'a Tile, mode: &'a Mode, mut work: impl FnMut(Self))
     where
         S: Math<F>,
     {
         let lanes = Vector::<S, F>::LANES;
-        let (vectors, rest) = (tile.len / lanes, tile.len % lanes);
+        let (vectors, rest) = (tile.shape.len / lanes, tile.shape.len % lanes);
         for vector in 0..vectors {
-            visit(Self { simd, tile, mode, vector, count: lanes });
+            work(Self { simd, tile, mode, vector, count: lanes });
         }
         if rest > 0 {
-            visit(Self { simd, tile, mode, vector: vectors, count: rest });
+            work(Self { simd, tile, mode, vector: vectors, count: rest });
         }
     }
 
@@ -43,7 +50,7 @@ impl<'a, S: Copy> Columns<'a, S> {
     where
         S: Math<F>,
     {
-        // SAFETY: the caller's.
+        // SAFETY: the table has a whole vector for these columns.
         unsafe {
             Vector::load(
                 self.simd,
@@ -61,7 +68,7 @@ impl<'a, S: Copy> Columns<'a, S> {
     where
         S: Math<F>,
     {
-        // SAFETY: the caller's.
+        // SAFETY: each coefficient is one of the tile's per-column arrays.
         self.tile.coefficients.map(
             #[inline(always)]
             |table| unsafe { self.entries(table) },
@@ -72,24 +79,27 @@ impl<'a, S: Copy> Columns<'a, S> {
     ///
     /// The tile must be valid for the mode, and `run` be its `row`th.
     #[inline(always)]
-    unsafe fn site<F: Float, T: Element<Param = F>>(
+    unsafe fn access<F: Float, T: Element<Param = F>>(
         self,
         run: &'a Run<T>,
         row: usize,
-    ) -> Site<'a, S, F, T>
+    ) -> VectorAccess<'a, S, F, T>
     where
         S: Math<F>,
     {
         let Self { simd, tile, mode, vector, count } = self;
-        // SAFETY: the caller's.
+        // SAFETY: the row and the columns are in the tile, and so their positions are in the mask.
         unsafe {
-            let valid = mode.validity.map(
+            let valid = mode.masked.then(
                 #[inline(always)]
-                |bits| {
-                    Mask::picked(bits.starting_at(tile.position_of(row)), self.entries(tile.picks))
+                || {
+                    Mask::picked(
+                        tile.valid.starting_at(tile.position_of(row)),
+                        self.entries(tile.picks),
+                    )
                 },
             );
-            Site::new(simd, mode, run, [vector, count], valid)
+            VectorAccess::new(simd, (tile, mode), run, [vector, count], valid)
         }
     }
 }
@@ -104,18 +114,18 @@ pub(super) unsafe fn map<Step: Map, S: Math<F>, F: Float, T: Element<Param = F>>
     mode: &Mode,
 ) {
     let mut run = Run::<T>::first(tile);
-    for row in 0..tile.rows {
-        // SAFETY: the caller's.
+    for row in 0..tile.shape.rows {
+        // SAFETY: every row and column is in the tile.
         Columns::for_each(
             simd,
             tile,
             mode,
             #[inline(always)]
             |columns| unsafe {
-                Step::write(&columns.site(&run, row), &columns.coefficients());
+                Step::write(&columns.access(&run, row), &columns.coefficients());
             },
         );
-        run = run.moved(|arg| tile.operands[arg].row_stride);
+        run = run.moved(|arg| tile.strides[arg].row);
     }
 }
 
@@ -132,25 +142,25 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
     mode: &Mode,
 ) {
     let lanes = Vector::<S, F>::LANES;
-    let row_stride = |arg: Arg| tile.operands[arg].row_stride;
+    let row_stride = |arg: Arg| tile.strides[arg].row;
     // A block is read column by column, which hardware prefetchers follow badly. Where rows are short
     // and adjacent, the prefetches go through a coming block in memory order. A block of long rows
     // would not fit the cache twice, so they run ahead within each row, and on into the next block's.
-    let lead = tile.operands[Arg::X].ahead;
-    let within_rows = lead < tile.len;
-    let in_order = |arg| !within_rows && row_stride(arg) == tile.len;
+    let lead = tile.strides[Arg::X].ahead;
+    let within_rows = lead < tile.shape.len;
+    let in_order = |arg| !within_rows && row_stride(arg) == tile.shape.len;
     let ahead_by_row =
         PerTensor::from_fn(|arg| if in_order(arg) { lanes } else { row_stride(arg) });
     let ahead_by_column =
-        PerTensor::from_fn(|arg| if in_order(arg) { (ROW_BLOCK - 1) * lanes } else { 0 });
+        PerTensor::from_fn(|arg| if in_order(arg) { (ROW_UNROLL - 1) * lanes } else { 0 });
     let last_before_wrap =
-        if within_rows { (tile.len - lead - 1) / lanes * lanes } else { usize::MAX };
+        if within_rows { (tile.shape.len - lead - 1) / lanes * lanes } else { usize::MAX };
 
     let mut block = Run::<T>::first(tile);
-    for first_row in (0..tile.rows).step_by(ROW_BLOCK) {
-        let rows = first_row..tile.rows.min(first_row + ROW_BLOCK);
+    for first_row in (0..tile.shape.rows).step_by(ROW_UNROLL) {
+        let rows = first_row..tile.shape.rows.min(first_row + ROW_UNROLL);
         let mut top = block;
-        // SAFETY: the caller's.
+        // SAFETY: every row and column is in the tile, and the subtotals are per-column arrays.
         Columns::for_each(
             simd,
             tile,
@@ -160,11 +170,11 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
                 let (channel, mut run) = (columns.coefficients(), top);
                 let mut sums = [Vector::splat(simd, 0.0); 2];
                 for row in rows.clone() {
-                    sums = add_terms(sums, Step::valid_terms(&columns.site(&run, row), &channel));
+                    sums = add_terms(sums, Step::valid_terms(&columns.access(&run, row), &channel));
                     run = run.moved_apart(row_stride, |arg| ahead_by_row[arg]);
                 }
-                for (mut sum, so_far) in sums.into_iter().zip(tile.runs) {
-                    if !first_row.is_multiple_of(INTERLEAVED_RUN) {
+                for (mut sum, so_far) in sums.into_iter().zip(tile.subtotals) {
+                    if !first_row.is_multiple_of(SUBTOTAL_ROWS) {
                         sum = sum + columns.entries(so_far);
                     }
                     sum.store(
@@ -176,22 +186,24 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
                 top = top.moved_apart(|_| 0, |arg| ahead_by_column[arg]);
                 if columns.vector * lanes == last_before_wrap {
                     let wrap = |arg| {
-                        (ROW_BLOCK * row_stride(arg)).wrapping_sub(last_before_wrap + lanes + lead)
+                        (ROW_UNROLL * row_stride(arg)).wrapping_sub(last_before_wrap + lanes + lead)
                     };
                     top = top.moved_apart(|_| 0, wrap);
                 }
             },
         );
-        if !tile.keeps_run && (rows.end == tile.rows || rows.end.is_multiple_of(INTERLEAVED_RUN)) {
-            for (total, run) in tile.totals.into_iter().zip(tile.runs) {
+        if !tile.keeps_subtotals
+            && (rows.end == tile.shape.rows || rows.end.is_multiple_of(SUBTOTAL_ROWS))
+        {
+            for (total, run) in tile.totals.into_iter().zip(tile.subtotals) {
                 // SAFETY: both have an entry per column, and are apart.
                 let (total, run) = unsafe {
-                    let total = std::slice::from_raw_parts_mut(total, tile.len);
-                    (total, std::slice::from_raw_parts(run.cast::<F>(), tile.len))
+                    let total = std::slice::from_raw_parts_mut(total, tile.shape.len);
+                    (total, std::slice::from_raw_parts(run.cast::<F>(), tile.shape.len))
                 };
                 total.iter_mut().zip(run).for_each(|(total, run)| *total += run.to_f64());
             }
         }
-        block = block.moved(|arg| ROW_BLOCK * row_stride(arg));
+        block = block.moved(|arg| ROW_UNROLL * row_stride(arg));
     }
 }

@@ -4,30 +4,14 @@ use std::marker::PhantomData;
 
 use batchnorm_core::{Arg, DType, Derivative, Element};
 
+use super::access::VectorAccess;
 use super::activations::{Formula, on_unit_slope};
-use super::site::Site;
+use super::tile::Coefficients;
 use crate::simd::{Float, Math, Vector, two_to};
 
-/// What the steps know about each lane's channel. With `d = x - center`:
-///
-/// ```text
-/// z  = d × gain + offset + residual
-/// dx = gain × (g + d × tilt + bias)
-/// ```
-///
-/// Subtracting first keeps a mean far from zero from swamping the deviation.
-#[derive(Clone, Copy, Debug)]
-pub(crate) struct Coefficients<V> {
-    pub(crate) center: V,
-    pub(crate) gain: V,
-    pub(crate) offset: V,
-    pub(crate) tilt: V,
-    pub(crate) bias: V,
-}
-
-/// Whether the tilt and the bias for this data hold the gain already. That saves an instruction, which
+/// Whether `dx_slope` and `dx_offset` for this data hold `y_scale` already. That saves an instruction, which
 /// only half types feel, and makes `g` and its mean cancel less exactly, which only they hide.
-pub(crate) const fn folds_gain(data: DType) -> bool {
+pub(crate) const fn dx_holds_y_scale(data: DType) -> bool {
     is_bound_by_arithmetic(data)
 }
 
@@ -39,18 +23,18 @@ pub(crate) const fn is_bound_by_arithmetic(data: DType) -> bool {
 /// A step that sums: it gives the `u` and `d` of `Σ u` and `Σ u × d`.
 pub(super) trait Reduce {
     fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
-        at: &Site<S, F, T>,
+        at: &VectorAccess<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) -> [Vector<S, F>; 2];
 
-    /// The terms, with zeros for padding.
+    /// The terms, with zeros where they are not valid.
     #[inline(always)]
     fn valid_terms<S: Math<F>, F: Float, T: Element<Param = F>>(
-        at: &Site<S, F, T>,
+        at: &VectorAccess<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) -> [Vector<S, F>; 2] {
         let [u, d] = Self::terms(at, channel);
-        [at.unless_padding(u), at.unless_padding(d)]
+        [at.if_valid(u), at.if_valid(d)]
     }
 }
 
@@ -66,7 +50,7 @@ pub(super) fn add_terms<S: Math<F>, F: Float>(
 /// A step that writes tensors.
 pub(super) trait Map {
     fn write<S: Math<F>, F: Float, T: Element<Param = F>>(
-        at: &Site<S, F, T>,
+        at: &VectorAccess<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     );
 }
@@ -79,7 +63,7 @@ pub(super) struct GradApply<A>(PhantomData<A>);
 impl<A: Formula> Reduce for Moments<A> {
     #[inline(always)]
     fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
-        at: &Site<S, F, T>,
+        at: &VectorAccess<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) -> [Vector<S, F>; 2] {
         [at.read(Arg::X) - channel.center; 2]
@@ -89,12 +73,12 @@ impl<A: Formula> Reduce for Moments<A> {
 impl<A: Formula> Map for Apply<A> {
     #[inline(always)]
     fn write<S: Math<F>, F: Float, T: Element<Param = F>>(
-        at: &Site<S, F, T>,
+        at: &VectorAccess<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) {
         let z = before_activation(at, channel);
-        if at.has_gate_bits() {
-            at.write_gate_bits(on_unit_slope(at.mode.activation, z, rounded_kinks::<S, F, T>(z)));
+        if at.has_relu_mask() {
+            at.write_relu_mask(on_unit_slope(at.mode.activation, z, rounded_kinks::<S, F, T>(z)));
         }
         at.write(Arg::Y, A::value(at.mode.activation, z));
     }
@@ -103,7 +87,7 @@ impl<A: Formula> Map for Apply<A> {
 impl<A: Formula> Reduce for GradSums<A> {
     #[inline(always)]
     fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
-        at: &Site<S, F, T>,
+        at: &VectorAccess<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) -> [Vector<S, F>; 2] {
         [gradient::<A, S, F, T>(at, channel), at.read(Arg::X) - channel.center]
@@ -113,17 +97,18 @@ impl<A: Formula> Reduce for GradSums<A> {
 impl<A: Formula> Map for GradApply<A> {
     #[inline(always)]
     fn write<S: Math<F>, F: Float, T: Element<Param = F>>(
-        at: &Site<S, F, T>,
+        at: &VectorAccess<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) {
         let g = gradient::<A, S, F, T>(at, channel);
         let dx = if at.mode.frozen {
-            g * channel.gain
+            g * channel.y_scale
         } else {
-            let through_statistics = deviation(at, channel).mul_add(channel.tilt, channel.bias);
-            match folds_gain(if T::DTYPE == DType::F64 { at.mode.data } else { T::DTYPE }) {
-                true => g.mul_add(channel.gain, through_statistics),
-                false => (g + through_statistics) * channel.gain,
+            let through_statistics =
+                deviation(at, channel).mul_add(channel.dx_slope, channel.dx_offset);
+            match dx_holds_y_scale(if T::DTYPE == DType::F64 { at.mode.data } else { T::DTYPE }) {
+                true => g.mul_add(channel.y_scale, through_statistics),
+                false => (g + through_statistics) * channel.y_scale,
             }
         };
         at.write(Arg::Dx, dx);
@@ -134,7 +119,7 @@ impl<A: Formula> Map for GradApply<A> {
 /// `d`.
 #[inline(always)]
 fn deviation<S: Math<F>, F: Float, T: Element<Param = F>>(
-    at: &Site<S, F, T>,
+    at: &VectorAccess<S, F, T>,
     channel: &Coefficients<Vector<S, F>>,
 ) -> Vector<S, F> {
     let x = at.read(Arg::X);
@@ -144,20 +129,20 @@ fn deviation<S: Math<F>, F: Float, T: Element<Param = F>>(
 /// `z`.
 #[inline(always)]
 fn before_activation<S: Math<F>, F: Float, T: Element<Param = F>>(
-    at: &Site<S, F, T>,
+    at: &VectorAccess<S, F, T>,
     channel: &Coefficients<Vector<S, F>>,
 ) -> Vector<S, F> {
-    let mut offset = channel.offset;
+    let mut y_shift = channel.y_shift;
     if at.mode.residual {
-        offset = offset + at.read(Arg::Residual);
+        y_shift = y_shift + at.read(Arg::Residual);
     }
-    deviation(at, channel).mul_add(channel.gain, offset)
+    deviation(at, channel).mul_add(channel.y_scale, y_shift)
 }
 
 /// `g`: `dy` times the activation's derivative.
 #[inline(always)]
 fn gradient<A: Formula, S: Math<F>, F: Float, T: Element<Param = F>>(
-    at: &Site<S, F, T>,
+    at: &VectorAccess<S, F, T>,
     channel: &Coefficients<Vector<S, F>>,
 ) -> Vector<S, F> {
     let (activation, dy) = (at.mode.activation, at.read(Arg::Dy));
@@ -166,14 +151,14 @@ fn gradient<A: Formula, S: Math<F>, F: Float, T: Element<Param = F>>(
     let g = A::gradient(activation, dy, z);
     match derivative {
         Derivative::One | Derivative::FromInput => g,
-        Derivative::FromOutput if at.has_gate_bits() => at.read_gate_bits().select(dy, g),
+        Derivative::FromOutput if at.has_relu_mask() => at.read_relu_mask().select(dy, g),
         Derivative::FromOutput => {
             on_unit_slope(activation, at.read(Arg::Y), [0.0, 6.0]).select(dy, g)
         }
     }
 }
 
-/// Where `z` starts to be stored as 0 and as 6, so that its gate is that of the `y` in memory.
+/// Where `z` starts to be stored as 0 and as 6, so that its derivative is that of the `y` in memory.
 #[inline(always)]
 fn rounded_kinks<S: Math<F>, F: Float, T: Element>(z: Vector<S, F>) -> [f64; 2] {
     let half_step = match T::DTYPE {

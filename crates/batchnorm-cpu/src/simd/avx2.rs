@@ -53,7 +53,7 @@ impl Registers for Avx2 {
 
     #[inline(always)]
     unsafe fn load_first(self, from: *const u8, bytes: usize) -> __m256i {
-        // SAFETY: the caller's; masked lanes are not accessed.
+        // SAFETY: the first bytes are valid, and masked lanes are not accessed.
         unsafe {
             let whole = _mm256_maskload_epi32(from.cast(), self.first_lanes(bytes));
             if bytes.is_multiple_of(4) {
@@ -68,7 +68,7 @@ impl Registers for Avx2 {
 
     #[inline(always)]
     unsafe fn store_first(self, to: *mut u8, raw: __m256i, bytes: usize) {
-        // SAFETY: the caller's; masked lanes are not accessed.
+        // SAFETY: the first bytes are valid, and masked lanes are not accessed.
         unsafe {
             _mm256_maskstore_epi32(to.cast(), self.first_lanes(bytes), raw);
             if !bytes.is_multiple_of(4) {
@@ -80,7 +80,7 @@ impl Registers for Avx2 {
 
     #[inline(always)]
     unsafe fn stream(self, to: *mut u8, raw: __m256i, bytes: usize) {
-        // SAFETY: the caller's, and the wide store's alignment is checked.
+        // SAFETY: the bytes are writable and aligned for pieces, and the wide store's is checked.
         unsafe {
             if bytes == size_of::<__m256i>() && to.cast::<__m256i>().is_aligned() {
                 _mm256_stream_si256(to.cast(), raw);

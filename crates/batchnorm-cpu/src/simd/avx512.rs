@@ -53,7 +53,7 @@ fn first_words(bytes: usize) -> __mmask32 {
 #[target_feature(enable = "avx512f")]
 unsafe fn convert_to_bf16([low, high]: [__m512i; 2]) -> __m512i {
     let halves;
-    // SAFETY: the caller's.
+    // SAFETY: the CPU has the instruction, which touches no memory.
     unsafe {
         std::arch::asm!(
             "vcvtne2ps2bf16 {}, {}, {}",
@@ -71,7 +71,7 @@ impl Registers for Avx512 {
 
     #[inline(always)]
     unsafe fn store_halves(self, to: *mut u8, raw: __m512i) {
-        // SAFETY: the caller's.
+        // SAFETY: both halves of a register's bytes are writable.
         unsafe {
             _mm256_storeu_si256(to.cast(), _mm512_castsi512_si256(raw));
             _mm256_storeu_si256(to.add(32).cast(), _mm512_extracti64x4_epi64::<1>(raw));
@@ -80,19 +80,19 @@ impl Registers for Avx512 {
 
     #[inline(always)]
     unsafe fn load_first(self, from: *const u8, bytes: usize) -> __m512i {
-        // SAFETY: the caller's; masked words are not accessed.
+        // SAFETY: the first bytes are valid, and masked words are not accessed.
         unsafe { _mm512_maskz_loadu_epi16(first_words(bytes), from.cast()) }
     }
 
     #[inline(always)]
     unsafe fn store_first(self, to: *mut u8, raw: __m512i, bytes: usize) {
-        // SAFETY: the caller's; masked words are not accessed.
+        // SAFETY: the first bytes are valid, and masked words are not accessed.
         unsafe { _mm512_mask_storeu_epi16(to.cast(), first_words(bytes), raw) }
     }
 
     #[inline(always)]
     unsafe fn stream(self, to: *mut u8, raw: __m512i, bytes: usize) {
-        // SAFETY: the caller's, and the wide store's alignment is checked.
+        // SAFETY: the bytes are writable and aligned for pieces, and the wide store's is checked.
         unsafe {
             if bytes == size_of::<__m512i>() && to.cast::<__m512i>().is_aligned() {
                 _mm512_stream_si512(to.cast(), raw);

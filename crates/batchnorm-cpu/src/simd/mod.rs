@@ -88,6 +88,8 @@ use bytemuck::{Pod, Zeroable};
 
 pub(crate) use vector::{Mask, Rounding, Vector};
 
+pub(crate) const CACHE_LINE: usize = 64;
+
 /// Streaming stores need addresses and lengths that are multiples of this many bytes.
 pub(crate) const STREAM_ALIGN: usize = 16;
 
@@ -106,20 +108,20 @@ pub(crate) trait Registers: Copy {
 
     #[inline(always)]
     unsafe fn load(self, from: *const u8) -> Self::Raw {
-        // SAFETY: the caller's.
+        // SAFETY: a register's bytes are readable.
         unsafe { from.cast::<Self::Raw>().read_unaligned() }
     }
 
     #[inline(always)]
     unsafe fn store(self, to: *mut u8, raw: Self::Raw) {
-        // SAFETY: the caller's.
+        // SAFETY: a register's bytes are writable.
         unsafe { to.cast::<Self::Raw>().write_unaligned(raw) }
     }
 
     /// [`Self::store`] for a register that was just joined from two halves, which it need not be.
     #[inline(always)]
     unsafe fn store_halves(self, to: *mut u8, raw: Self::Raw) {
-        // SAFETY: the caller's.
+        // SAFETY: a register's bytes are writable.
         unsafe { self.store(to, raw) }
     }
 
@@ -127,7 +129,7 @@ pub(crate) trait Registers: Copy {
     #[inline(always)]
     unsafe fn load_first(self, from: *const u8, bytes: usize) -> Self::Raw {
         let mut raw = Self::Raw::zeroed();
-        // SAFETY: the caller's.
+        // SAFETY: these bytes are readable, and fit the register.
         unsafe { from.copy_to_nonoverlapping((&raw mut raw).cast(), bytes) };
         raw
     }
@@ -135,7 +137,7 @@ pub(crate) trait Registers: Copy {
     /// Stores an even number of bytes, up to a register's.
     #[inline(always)]
     unsafe fn store_first(self, to: *mut u8, raw: Self::Raw, bytes: usize) {
-        // SAFETY: the caller's.
+        // SAFETY: these bytes are writable, and the register has them.
         unsafe { to.copy_from_nonoverlapping((&raw const raw).cast(), bytes) };
     }
 
@@ -143,7 +145,7 @@ pub(crate) trait Registers: Copy {
     /// must call [`fence_streams`] before anything else touches them.
     #[inline(always)]
     unsafe fn stream(self, to: *mut u8, raw: Self::Raw, bytes: usize) {
-        // SAFETY: the caller's.
+        // SAFETY: these bytes are writable.
         unsafe { self.store_first(to, raw, bytes) }
     }
 
@@ -260,37 +262,37 @@ pub(crate) fn zip<T>(a: [u8; 16], b: [u8; 16]) -> [[u8; 16]; 2] {
 
 /// The cache that a prefetch fills.
 #[derive(Clone, Copy)]
-pub(crate) enum Level {
+pub(crate) enum CacheLevel {
     First,
     Second,
 }
 
 /// Starts moving the cache line at `address`, which need not be valid, towards this core.
 #[inline(always)]
-pub(crate) fn prefetch(address: *const u8, level: Level) {
+pub(crate) fn prefetch(address: *const u8, cache: CacheLevel) {
     #[cfg(target_arch = "x86_64")]
     // SAFETY: SSE is part of x86-64, and a prefetch never faults.
     unsafe {
         use std::arch::x86_64::{_MM_HINT_T0, _MM_HINT_T1, _mm_prefetch};
-        match level {
-            Level::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
-            Level::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
+        match cache {
+            CacheLevel::First => _mm_prefetch::<_MM_HINT_T0>(address.cast()),
+            CacheLevel::Second => _mm_prefetch::<_MM_HINT_T1>(address.cast()),
         }
     }
     #[cfg(target_arch = "aarch64")]
     // SAFETY: a prefetch never faults, and changes nothing that the program can see.
     unsafe {
         use std::arch::asm;
-        match level {
-            Level::First => {
+        match cache {
+            CacheLevel::First => {
                 asm!("prfm pldl1keep, [{}]", in(reg) address, options(nostack, readonly))
             }
-            Level::Second => {
+            CacheLevel::Second => {
                 asm!("prfm pldl2keep, [{}]", in(reg) address, options(nostack, readonly))
             }
         }
     }
-    let _ = (address, level);
+    let _ = (address, cache);
 }
 
 /// Orders this thread's streaming stores before all that it does next.
@@ -317,7 +319,7 @@ unsafe fn stream_pieces<const N: usize>(
 ) {
     for (index, piece) in pieces.into_iter().enumerate() {
         if index * STREAM_ALIGN < bytes {
-            // SAFETY: the caller's.
+            // SAFETY: the piece is within the writable bytes, and aligned as they are.
             unsafe {
                 std::arch::x86_64::_mm_stream_si128(to.add(index * STREAM_ALIGN).cast(), piece)
             };

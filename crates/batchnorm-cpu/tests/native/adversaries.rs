@@ -3,7 +3,7 @@
 use batchnorm_core::{Activation, Element, Layout, Op, View, ViewMut, bf16};
 
 use crate::each_isa;
-use crate::step::{Inputs, Padding, run};
+use crate::step::{Inputs, Masking, run};
 
 /// Two values take turns, so that each lane's sum rounds the same way at every step. The pivot's
 /// samples are as far off as passes unnoticed, and the first value is the mean, whose `y` shows the
@@ -60,7 +60,7 @@ fn a_value_at_the_mean_of_a_small_batch_is_on_the_kink() {
             shift: vec![0.0],
             ..Inputs::new(layout, layout, Activation::Relu)
         };
-        assert_eq!(inputs.train(&native, Padding::None).unwrap().tensors[0][1], bf16::ZERO);
+        assert_eq!(inputs.train(&native, Masking::None).unwrap().tensors[0][1], bf16::ZERO);
     }
 }
 
@@ -71,7 +71,7 @@ fn a_constant_f32_dy_gives_no_dx() {
     inputs.x = (0..20).map(|index| (index % 4) as f32).collect();
     inputs.dy.fill(0.7);
     for native in each_isa() {
-        let [_, dx, _] = inputs.train(&native, Padding::None).unwrap().tensors;
+        let [_, dx, _] = inputs.train(&native, Masking::None).unwrap().tensors;
         assert!(dx.iter().all(|dx| dx.to_f64().abs() < 1e-12), "{dx:?} on {native:?}");
     }
 }

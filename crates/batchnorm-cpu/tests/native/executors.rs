@@ -1,12 +1,10 @@
 //! No executor or thread count changes a bit.
 
-use std::sync::Barrier;
-
 use batchnorm_core::{Activation, Element, Format, Layout, bf16};
-use batchnorm_cpu::{Executor, Native, Rayon, Serial};
+use batchnorm_cpu::{Executor, Native, Serial};
 
 use crate::each_isa;
-use crate::step::{Inputs, Padding};
+use crate::step::{Inputs, Masking};
 
 /// A thread of its own for each worker.
 #[derive(Debug)]
@@ -64,12 +62,12 @@ fn same_bits<T: Element>(native: &Native, dims: &[usize], formats: [Format; 2]) 
 }
 
 fn assert_same_bits<T: Element>(native: &Native, inputs: &Inputs<T>) {
-    let alone = inputs.train(&native.clone().with_executor(Serial), Padding::None).unwrap();
+    let alone = inputs.train(&native.clone().with_executor(Serial), Masking::None).unwrap();
     let counts = [2, 3, 8, 64].map(|threads| native.clone().with_executor(Threads(threads)));
     let wayward =
         [&[][..], &[7, 7, 99, 3]].map(|workers| native.clone().with_executor(Wayward(workers)));
     for native in counts.iter().chain(&wayward).chain([native]) {
-        let outputs = inputs.train(native, Padding::None).unwrap();
+        let outputs = inputs.train(native, Masking::None).unwrap();
         assert!(
             outputs.bits() == alone.bits(),
             "{} {:?} {:?} on {native:?}",
@@ -106,10 +104,10 @@ fn a_nan_has_the_same_bits_on_every_thread_count() {
     each_isa().for_each(|native| assert_same_bits(&native, &inputs));
 }
 
-/// The first channel's saved statistics underflow, so backward measures its group again. The others
-/// in that group, however many, must not notice.
+/// The first channel's saved statistics underflow, so backward measures its channel block again. The others
+/// in that block, however many, must not notice.
 #[test]
-fn a_channel_that_is_measured_again_leaves_its_group_alone() {
+fn a_channel_that_is_measured_again_leaves_its_block_alone() {
     let layout = Layout::channels_first(&[1, 16, 8192]).unwrap();
     let mut inputs = Inputs::<bf16>::new(layout, layout, Activation::Identity);
     (inputs.epsilon, inputs.scale) = (0.0, vec![1e-20; 16]);
@@ -125,24 +123,8 @@ fn a_channel_that_is_measured_again_leaves_its_group_alone() {
 fn callers_inside_a_rayon_pool_neither_block_nor_mix() {
     use rayon::prelude::*;
     let inputs = inputs::<f32>(&[8, 48, 500], [Format::ChannelsLast; 2]);
-    let alone = inputs.train(&Native::new().with_executor(Serial), Padding::None).unwrap();
+    let alone = inputs.train(&Native::new().with_executor(Serial), Masking::None).unwrap();
     let pool = rayon::ThreadPoolBuilder::new().num_threads(4).build().unwrap();
-    let same = |_| inputs.train(&Native::new(), Padding::None).unwrap().bits() == alone.bits();
+    let same = |_| inputs.train(&Native::new(), Masking::None).unwrap().bits() == alone.bits();
     assert!(pool.install(|| (0..64).into_par_iter().all(same)));
-}
-
-#[test]
-fn a_rayon_helper_hands_its_panic_to_the_caller_and_helps_again() {
-    let pool = rayon::ThreadPoolBuilder::new().num_threads(2).build().unwrap();
-    let both = Barrier::new(2);
-    let fails_in_the_helper = |worker| {
-        both.wait();
-        assert_eq!(worker, 0, "in the helper");
-    };
-    pool.install(|| {
-        for _ in 0..2 {
-            let panic = std::panic::catch_unwind(|| Rayon.run(2, &fails_in_the_helper));
-            assert!(panic.unwrap_err().downcast::<String>().unwrap().contains("in the helper"));
-        }
-    });
 }

@@ -3,9 +3,10 @@
 mod adversaries;
 mod conformance;
 mod executors;
-mod padding;
+mod masks;
 mod rounding;
 mod step;
+mod streaming;
 
 use batchnorm_cpu::{Isa, Native};
 

@@ -21,7 +21,7 @@ pub(crate) struct Inputs<T: Element> {
 }
 
 #[derive(Clone, Copy)]
-pub(crate) enum Padding<'a> {
+pub(crate) enum Masking<'a> {
     None,
     Mask(&'a [bool]),
     Lengths(&'a [u64]),
@@ -57,7 +57,7 @@ impl<T: Element> Inputs<T> {
         }
     }
 
-    fn complete<'a>(&'a self, op: Op<'a>, padding: Padding<'a>) -> Result<Op<'a>> {
+    fn complete<'a>(&'a self, op: Op<'a>, masking: Masking<'a>) -> Result<Op<'a>> {
         let residual = self.residual.as_ref().map(|it| View::new(it, &self.other)).transpose()?;
         let op = op
             .scale(&self.scale)
@@ -65,14 +65,14 @@ impl<T: Element> Inputs<T> {
             .activation(self.activation)
             .epsilon(self.epsilon);
         let op = op.with(residual, Op::residual);
-        Ok(match padding {
-            Padding::None => op,
-            Padding::Mask(mask) => op.mask(mask),
-            Padding::Lengths(lengths) => op.lengths(Buffer::from(lengths)),
+        Ok(match masking {
+            Masking::None => op,
+            Masking::Mask(mask) => op.mask(mask),
+            Masking::Lengths(lengths) => op.lengths(Buffer::from(lengths)),
         })
     }
 
-    pub(crate) fn train(&self, native: &Native, padding: Padding) -> Result<Outputs<T>> {
+    pub(crate) fn train(&self, native: &Native, masking: Masking) -> Result<Outputs<T>> {
         let Self { layout, other, .. } = self;
         let mut out = Outputs {
             tensors: [other, layout, other].map(|it| vec![T::from_f64(f64::NAN); it.span()]),
@@ -85,14 +85,14 @@ impl<T: Element> Inputs<T> {
         let running = Running::new(mean, variance).batches(&mut out.batches);
         let forward =
             Op::forward(x, ViewMut::new(&mut *y, other)?).save(&mut saved).update(running);
-        run(native, self.complete(forward, padding)?)?;
+        run(native, self.complete(forward, masking)?)?;
         let backward = Op::backward(x, View::new(&self.dy, other)?, &saved)
             .output(View::new(&*y, other)?)
             .dx(ViewMut::new(dx, layout)?)
             .with(self.residual.is_some().then_some(ViewMut::new(dresidual, other)?), Op::dresidual)
             .dscale(dscale)
             .dshift(dshift);
-        run(native, self.complete(backward, padding)?)?;
+        run(native, self.complete(backward, masking)?)?;
         Ok(out)
     }
 }

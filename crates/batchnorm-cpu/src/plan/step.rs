@@ -1,0 +1,169 @@
+//! One step's kernels, prefetch distances and streaming stores.
+
+use batchnorm_core::{Access, Arg, DType, Pass, PerTensor, Problem};
+
+use super::schedule::{Grid, Schedule};
+use super::tiling::Tiling;
+use super::tuning::*;
+use crate::kernels::{Detected, Family, KernelFn, Mode, ROW_UNROLL, Shape, Step, Store, Strides};
+use crate::threads::part;
+
+#[derive(Debug)]
+pub(crate) struct StepPlan {
+    pub(crate) grid: Grid,
+    /// What the step does with each tensor.
+    pub(crate) accesses: PerTensor<Option<Access>>,
+    /// Those of each tensor that is not repacked.
+    pub(crate) strides: PerTensor<Strides>,
+    /// That of a call with no ReLU mask, centers that are not zero, and aligned outputs.
+    pub(crate) mode: Mode,
+    /// By [`Mode::relu_mask`], then by [`Mode::centers_are_zero`].
+    kernels: [[KernelFn; 2]; 2],
+    /// For a tile that was repacked as f64.
+    pub(crate) f64_kernel: KernelFn,
+}
+
+impl StepPlan {
+    pub(super) fn new(
+        step: Step,
+        problem: &Problem,
+        isa: Detected,
+        tiling: &Tiling,
+        schedule: &Schedule,
+    ) -> Self {
+        let grid = schedule.grid(step);
+        let accesses = PerTensor::from_fn(|tensor| {
+            problem.access(tensor).filter(|&access| match step {
+                Step::Moments => tensor == Arg::X,
+                Step::GradSums => access == Access::Read,
+                Step::Apply | Step::GradApply => true,
+            })
+        });
+        let tile = TypicalTile::new(step, problem.dtype(), tiling, schedule);
+        let used = || Arg::TENSORS.into_iter().filter(|&tensor| accesses[tensor].is_some());
+        let like_x = |tensor| match tiling.repacked[Arg::X] {
+            true => tiling.repacked[tensor],
+            false => !tiling.repacked[tensor] && tiling.strides(tensor) == tiling.strides(Arg::X),
+        };
+        let mode = Mode {
+            step,
+            family: tiling.family,
+            activation: problem.activation(),
+            residual: problem.has(Arg::Residual),
+            frozen: step == Step::GradApply
+                && (problem.pass() == Pass::FrozenBackward || !problem.has(Arg::Dx)),
+            data: problem.dtype(),
+            same_strides: used().all(like_x),
+            centers_are_zero: false,
+            relu_mask: false,
+            masked: problem.mask().is_some(),
+            next_block: tile.next_block().filter(|_| tiling.family == Family::Planar),
+            stores: PerTensor::from_fn(|tensor| Store {
+                wanted: accesses[tensor].is_some_and(|access| access != Access::Read),
+                accumulate: accesses[tensor] == Some(Access::Accumulate),
+                stream: accesses[tensor] == Some(Access::Write) && tile.streams(tensor),
+            }),
+        };
+        let kernel = |relu_mask, centers_are_zero| {
+            isa.kernel(problem.dtype(), &Mode { relu_mask, centers_are_zero, ..mode })
+        };
+        Self {
+            grid,
+            accesses,
+            strides: PerTensor::from_fn(|tensor| Strides {
+                ahead: tile.prefetch_distance(tensor),
+                ..tiling.strides(tensor)
+            }),
+            mode,
+            kernels: [false, true].map(|mask| [false, true].map(|zero| kernel(mask, zero))),
+            f64_kernel: isa.kernel(DType::F64, &Mode { same_strides: false, ..mode }),
+        }
+    }
+
+    pub(crate) fn kernel(&self, mode: &Mode) -> KernelFn {
+        self.kernels[usize::from(mode.relu_mask)][usize::from(mode.centers_are_zero)]
+    }
+
+    /// Whether an output goes past the caches, given an aligned address.
+    pub(crate) fn streams(&self) -> bool {
+        Arg::TENSORS.into_iter().any(|tensor| self.mode.stores[tensor].stream)
+    }
+}
+
+/// A step's first tile. The others have its shape, but for ragged ends.
+struct TypicalTile<'a> {
+    step: Step,
+    tiling: &'a Tiling,
+    schedule: &'a Schedule,
+    shape: Shape,
+    element_bytes: usize,
+}
+
+impl<'a> TypicalTile<'a> {
+    fn new(step: Step, dtype: DType, tiling: &'a Tiling, schedule: &'a Schedule) -> Self {
+        let grid = schedule.grid(step);
+        let mut channels = grid.width.min(tiling.channels);
+        let mut units = part(tiling.units, grid.parts.max(1), 0).len();
+        if tiling.any_repacked {
+            let most = tiling.repacked_tile();
+            (channels, units) = (channels.min(most.0), units.min(most.1));
+        }
+        let shape = match channels.min(units) {
+            0 => Shape { rows: 1, channels: 1, len: 1 },
+            _ => tiling.shape(&tiling.region(0..channels, 0..units).0),
+        };
+        Self { step, tiling, schedule, shape, element_bytes: dtype.size() }
+    }
+
+    /// How far from each input value lies the next channel block's, if this step should prefetch that.
+    fn next_block(&self) -> Option<usize> {
+        (self.schedule.prefetch_next_block && !self.step.reduces())
+            .then(|| self.tiling.geometry.channel_axis(Arg::X).offset(self.schedule.block))
+    }
+
+    /// How many values of a row follow one another in memory.
+    fn adjacent_in_row(&self, tensor: Arg) -> usize {
+        let Shape { channels, len, .. } = self.shape;
+        if self.tiling.strides(tensor).channel == len { channels * len } else { len }
+    }
+
+    /// How far ahead of an access lies what the kernel will reach a memory latency later.
+    fn prefetch_distance(&self, tensor: Arg) -> usize {
+        let Self { step, tiling, shape, element_bytes, .. } = *self;
+        let interleaved = tiling.family == Family::Interleaved;
+        // Beside tables there is no room to prefetch this channel block too.
+        if let (true, Arg::X | Arg::Dy, Some(next)) = (interleaved, tensor, self.next_block()) {
+            return next;
+        }
+        // Wide tables leave the first-level cache little room for lines that wait to be used.
+        let crowded = interleaved && !step.reduces() && shape.len > MAX_COLUMNS / 2;
+        let near = match crowded || self.schedule.fits_privately {
+            true => NEAR_PREFETCH_BYTES / element_bytes,
+            false => PREFETCH_BYTES / element_bytes,
+        };
+        let row_stride = tiling.strides(tensor).row;
+        let rows_ahead = |run: usize, unroll| {
+            near.div_ceil(run).next_multiple_of(unroll).wrapping_mul(row_stride)
+        };
+        if interleaved && step.reduces() {
+            let tensors = if step == Step::Moments { 1 } else { 2 };
+            return match tensors * shape.len > LONG_ROW_VALUES {
+                true => ROW_PREFETCH_BYTES / element_bytes,
+                false => rows_ahead(shape.len, ROW_UNROLL),
+            };
+        }
+        let run = if step.reduces() { shape.len } else { self.adjacent_in_row(tensor) };
+        let sequential =
+            shape.rows == 1 || row_stride == run || run * element_bytes > SHORT_RUN_BYTES;
+        if sequential { near } else { rows_ahead(run, 1) }
+    }
+
+    /// Whether an output should go past the caches: its runs must be long enough to gain.
+    fn streams(&self, tensor: Arg) -> bool {
+        let run = self.adjacent_in_row(tensor);
+        let run = if self.tiling.strides(tensor).row == run { self.shape.rows * run } else { run };
+        self.schedule.stream
+            && !self.tiling.repacked[tensor]
+            && run * self.element_bytes >= MIN_STREAM_BYTES
+    }
+}
