@@ -1,8 +1,8 @@
 use std::fs;
 use std::path::Path;
 
-use batchnorm::{BatchNorm, Checkpoint, CheckpointFault, Config, Names, Preset};
-use batchnorm::{RunningStatistics, bf16, f16};
+use batchnorm::{BatchNorm, Checkpoint, CheckpointFault, Config, Layout, Names, Preset};
+use batchnorm::{RunningStatistics, View, ViewMut, bf16, f16};
 use safetensors::Dtype;
 use tempfile::NamedTempFile;
 
@@ -156,4 +156,36 @@ fn files_of_the_first_format_open_whole() {
     assert_eq!((layer.scale, layer.shift), (None, Some(vec![0.1, -1e100])));
     let (mean, variance) = (vec![1. / 3., -2.5], vec![1e-200, 9.]);
     assert_eq!(layer.running, Some(RunningStatistics { mean, variance, batches: 5_000_000_000 }));
+}
+
+#[test]
+fn a_slightly_negative_variance_loads_runs_folds_and_saves() {
+    let (mut tensors, mut layer) = (model(), BatchNorm::new(2).unwrap());
+    let [ones, zeros] = [[1.; 2], [0.; 2]].map(|values| floats(&values));
+    tensors.extend([("bn.weight", ones), ("bn.bias", zeros.clone()), ("bn.running_mean", zeros)]);
+    tensors.insert("bn.running_var", floats(&[-6e-6, -1e-45]));
+    load(&mut layer, &bytes_of(&tensors, &[])).unwrap();
+    // What PyTorch gives for x = 1, and as the gradient of x for dy = 1.
+    let check = |values: &[f32]| {
+        assert!(
+            (values[0] - 500.).abs() < 5e-3 && (values[1] - 316.22775).abs() < 3e-3,
+            "{values:?}"
+        );
+    };
+
+    let layout = Layout::channels_first(&[1, 2]).unwrap();
+    check(&layer.infer(&[1f32; 2], &layout).unwrap());
+    check(&layer.affine().unwrap().scale);
+    let (ones, mut dx) = (View::new(&[1f32; 2], &layout).unwrap(), [0f32; 2]);
+    let backward = layer.frozen_backward_op(ones, ones).unwrap();
+    batchnorm::run(backward.dx(ViewMut::new(&mut dx, &layout).unwrap())).unwrap();
+    check(&dx);
+
+    let file = NamedTempFile::new().unwrap();
+    layer.save(&file, Names::PYTORCH).unwrap();
+    let saved = Checkpoint::open(&file).unwrap().layer("", Names::PYTORCH, Preset::PYTORCH);
+    assert_eq!(saved.unwrap(), layer);
+
+    layer.train(&[1f32, 1., 3., 3.], &Layout::channels_first(&[2, 2]).unwrap()).unwrap();
+    assert!((layer.running.unwrap().variance[0] - (0.2 - 0.9 * 6e-6)).abs() < 1e-7);
 }
