@@ -3,7 +3,8 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{candle, examples, features, gpu, machines, onednn, outside, python, pytorch, stress};
+use crate::{burn, c, candle, examples, features, gpu, machines, onednn, outside};
+use crate::{python, pytorch, stress};
 
 /// The features that the lints, the docs and the tests all build with, as `package/feature`.
 /// Compiling is most of a run's time, and every further set of features compiles again.
@@ -45,6 +46,8 @@ impl Test {
         examples::check(sh, all)?;
         features::check(sh)?;
         pytorch::test(sh, all)?;
+        c::check(sh)?;
+        burn::check(sh)?;
         if self.full {
             stress::check_fully(sh, all)?;
             machines::check_fully(sh)?;
@@ -53,6 +56,7 @@ impl Test {
             onednn::check_fully(sh, all)?;
             features::check_slow(sh)?;
             candle::check_cuda(sh)?;
+            burn::check_fully(sh)?;
         }
         Ok(())
     }
