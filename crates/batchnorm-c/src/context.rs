@@ -1,9 +1,6 @@
 //! Contexts, and the host's threads.
 
-use std::any::Any;
 use std::ffi::{CStr, c_char, c_void};
-use std::panic::{AssertUnwindSafe, catch_unwind, resume_unwind};
-use std::sync::{Mutex, PoisonError};
 
 use batchnorm::{Executor, Native};
 
@@ -47,12 +44,6 @@ unsafe impl Send for HostThreads {}
 // SAFETY: as for `Send`.
 unsafe impl Sync for HostThreads {}
 
-/// A panic must not unwind through the host's frames, so it waits here until they are left.
-struct Job<'a> {
-    work: &'a (dyn Fn(usize) + Sync),
-    panic: Mutex<Option<Box<dyn Any + Send>>>,
-}
-
 impl Executor for HostThreads {
     fn workers(&self) -> usize {
         // SAFETY: the host promises that the pool outlives the context.
@@ -61,18 +52,12 @@ impl Executor for HostThreads {
 
     fn run(&self, workers: usize, work: &(dyn Fn(usize) + Sync)) {
         unsafe extern "C" fn run_worker(job: *const c_void, worker: usize) {
-            // SAFETY: the host hands back the job below, before its `run` returns.
-            let job = unsafe { &*job.cast::<Job>() };
-            if let Err(panic) = catch_unwind(AssertUnwindSafe(|| (job.work)(worker))) {
-                *job.panic.lock().unwrap_or_else(PoisonError::into_inner) = Some(panic);
-            }
+            // SAFETY: the host hands back the job below before its `run` returns. An executor's
+            // work never unwinds.
+            unsafe { (*job.cast::<&(dyn Fn(usize) + Sync)>())(worker) }
         }
-        let job = Job { work, panic: Mutex::default() };
         // SAFETY: as in `workers`.
-        unsafe { (self.run)(self.state, workers, run_worker, (&raw const job).cast()) };
-        if let Some(panic) = job.panic.into_inner().unwrap_or_else(PoisonError::into_inner) {
-            resume_unwind(panic);
-        }
+        unsafe { (self.run)(self.state, workers, run_worker, (&raw const work).cast()) }
     }
 }
 
