@@ -8,7 +8,7 @@ use batchnorm_core::{Activation, Arg, DType, Element, PerTensor};
 
 use super::activations::{self, Any, Formula, is_long, parameter};
 use super::steps::is_bound_by_arithmetic;
-use super::tile::{Family, KernelFn, Mode, Step, Store, Strides, Tile};
+use super::tile::{Centering, Family, KernelFn, Mode, Step, Store, Strides, Tile};
 use super::{interleaved, planar, steps};
 use crate::simd::{Float, Math};
 
@@ -57,13 +57,13 @@ const fn has_twin<A: Formula, T: Element>(step: Step, traits: Traits) -> bool {
     is_bound_by_arithmetic(T::DTYPE)
         && !step.reduces()
         && traits & FROZEN == 0
-        && !is_long(A::ACTIVATION)
+        && (!is_long(A::ACTIVATION) || matches!(A::ACTIVATION, Some(Activation::Hardswish)))
 }
 
 fn traits(mode: &Mode) -> Traits {
     let masked = if mode.masked { MASKED } else { PLAIN };
     if mode.step == Step::Moments {
-        return masked;
+        return if mode.centering == Centering::Magnified { UNCOMMON } else { masked };
     }
     let [dx, dresidual] = [Arg::Dx, Arg::DResidual].map(|tensor| mode.stores[tensor]);
     let lopsided = dresidual.wanted && (!dx.wanted || dresidual.stream != dx.stream);
@@ -83,7 +83,12 @@ fn traits(mode: &Mode) -> Traits {
 #[inline(always)]
 fn specialised<A: Formula>(traits: Traits, tile: &Tile, mode: &Mode) -> (Tile, Mode) {
     let Some(activation) = A::ACTIVATION else {
-        return (*tile, Mode { centers_are_zero: false, ..*mode });
+        let centering = if mode.centering == Centering::Magnified {
+            mode.centering
+        } else {
+            Centering::Subtracted
+        };
+        return (*tile, Mode { centering, ..*mode });
     };
     let has = |flag: Traits| traits & flag != 0;
     let strides = PerTensor::from_fn(|arg| {
@@ -104,7 +109,7 @@ fn specialised<A: Formula>(traits: Traits, tile: &Tile, mode: &Mode) -> (Tile, M
         },
         residual: has(RESIDUAL),
         frozen: has(FROZEN),
-        centers_are_zero: has(UNCENTERED),
+        centering: if has(UNCENTERED) { Centering::Absorbed } else { Centering::Subtracted },
         relu_mask: has(RELU_MASK),
         masked: has(MASKED),
         stores: PerTensor::from_fn(store),
@@ -178,7 +183,7 @@ macro_rules! catalogue {
                         $($(if const { is_compiled::<A, T>($traits) } {
                             if found == (Step::$step, $traits) {
                                 if const { has_twin::<A, T>(Step::$step, $traits) } {
-                                    if mode.centers_are_zero {
+                                    if mode.centering == Centering::Absorbed {
                                         return entry!($step, A, $traits | UNCENTERED);
                                     }
                                 }

@@ -16,5 +16,7 @@ pub(crate) use interleaved::{ROW_UNROLL, SUBTOTAL_ROWS};
 pub use isa::Isa;
 pub(crate) use isa::{Detected, ISA_VARIABLE};
 pub(crate) use steps::{dx_holds_y_scale, is_bound_by_arithmetic};
-pub(crate) use tile::{Coefficients, Family, KernelFn, Mode, ReluMask, Shape, Step, Store};
+pub(crate) use tile::{
+    Centering, Coefficients, Family, KernelFn, Mode, ReluMask, Shape, Step, Store,
+};
 pub(crate) use tile::{Strides, Tile, ValidBits};

@@ -6,7 +6,7 @@ use batchnorm_core::{Arg, DType, Derivative, Element};
 
 use super::access::VectorAccess;
 use super::activations::{Formula, on_unit_slope};
-use super::tile::Coefficients;
+use super::tile::{Centering, Coefficients};
 use crate::simd::{Float, Math, Vector, two_to};
 
 /// Whether `dx_slope` and `dx_offset` for this data hold `y_scale` already. That saves an instruction, which
@@ -66,7 +66,8 @@ impl<A: Formula> Reduce for Moments<A> {
         at: &VectorAccess<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
     ) -> [Vector<S, F>; 2] {
-        [at.read(Arg::X) - channel.center; 2]
+        let d = at.read(Arg::X) - channel.center;
+        [if at.mode.centering == Centering::Magnified { d * channel.y_scale } else { d }; 2]
     }
 }
 
@@ -123,7 +124,7 @@ fn deviation<S: Math<F>, F: Float, T: Element<Param = F>>(
     channel: &Coefficients<Vector<S, F>>,
 ) -> Vector<S, F> {
     let x = at.read(Arg::X);
-    if at.mode.centers_are_zero { x } else { x - channel.center }
+    if at.mode.centering == Centering::Absorbed { x } else { x - channel.center }
 }
 
 /// `z`.

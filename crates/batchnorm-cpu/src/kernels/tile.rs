@@ -91,8 +91,7 @@ pub(crate) struct Mode {
     pub(crate) data: DType,
     /// Whether every tensor has the row and channel strides of `x`.
     pub(crate) same_strides: bool,
-    /// Whether the centers need not be subtracted. No bit depends on it.
-    pub(crate) centers_are_zero: bool,
+    pub(crate) centering: Centering,
     /// Whether the tile has a [`ReluMask`].
     pub(crate) relu_mask: bool,
     /// Whether it has [`ValidBits`].
@@ -101,6 +100,21 @@ pub(crate) struct Mode {
     /// beside a streamed output.
     pub(crate) next_block: Option<usize>,
     pub(crate) stores: PerTensor<Store>,
+}
+
+/// How `d` is made from `x`. Each gives a channel the same bits as the more general one before it.
+#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+pub(crate) enum Centering {
+    /// `(x - center) × y_scale`, for `moments`.
+    Magnified,
+    /// `x - center`.
+    Subtracted,
+    /// `x`, because all centers are zero.
+    Absorbed,
+}
+
+impl Centering {
+    pub(crate) const ALL: [Self; 3] = [Self::Magnified, Self::Subtracted, Self::Absorbed];
 }
 
 /// A bit for each value of a dense `x`, set where a ReLU passes its input on.

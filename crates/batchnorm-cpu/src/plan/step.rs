@@ -5,7 +5,9 @@ use batchnorm_core::{Access, Arg, DType, Pass, PerTensor, Problem};
 use super::schedule::{Grid, Schedule};
 use super::tiling::Tiling;
 use super::tuning::*;
-use crate::kernels::{Detected, Family, KernelFn, Mode, ROW_UNROLL, Shape, Step, Store, Strides};
+use crate::kernels::{
+    Centering, Detected, Family, KernelFn, Mode, ROW_UNROLL, Shape, Step, Store, Strides,
+};
 use crate::threads::part;
 
 #[derive(Debug)]
@@ -15,10 +17,10 @@ pub(crate) struct StepPlan {
     pub(crate) accesses: PerTensor<Option<Access>>,
     /// Those of each tensor that is not repacked.
     pub(crate) strides: PerTensor<Strides>,
-    /// That of a call with no ReLU mask, centers that are not zero, and aligned outputs.
+    /// That of a call with no ReLU mask, centers to subtract, and aligned outputs.
     pub(crate) mode: Mode,
-    /// By [`Mode::relu_mask`], then by [`Mode::centers_are_zero`].
-    kernels: [[KernelFn; 2]; 2],
+    /// By [`Mode::relu_mask`], then by [`Mode::centering`].
+    kernels: [[KernelFn; 3]; 2],
     /// For a tile that was repacked as f64.
     pub(crate) f64_kernel: KernelFn,
 }
@@ -54,7 +56,7 @@ impl StepPlan {
                 && (problem.pass() == Pass::FrozenBackward || !problem.has(Arg::Dx)),
             data: problem.dtype(),
             same_strides: used().all(like_x),
-            centers_are_zero: false,
+            centering: Centering::Subtracted,
             relu_mask: false,
             masked: problem.mask().is_some(),
             next_block: tile.next_block().filter(|_| tiling.family == Family::Planar),
@@ -64,8 +66,8 @@ impl StepPlan {
                 stream: accesses[tensor] == Some(Access::Write) && tile.streams(tensor),
             }),
         };
-        let kernel = |relu_mask, centers_are_zero| {
-            isa.kernel(problem.dtype(), &Mode { relu_mask, centers_are_zero, ..mode })
+        let kernel = |relu_mask, centering| {
+            isa.kernel(problem.dtype(), &Mode { relu_mask, centering, ..mode })
         };
         Self {
             grid,
@@ -75,13 +77,13 @@ impl StepPlan {
                 ..tiling.strides(tensor)
             }),
             mode,
-            kernels: [false, true].map(|mask| [false, true].map(|zero| kernel(mask, zero))),
+            kernels: [false, true].map(|mask| Centering::ALL.map(|it| kernel(mask, it))),
             f64_kernel: isa.kernel(DType::F64, &Mode { same_strides: false, ..mode }),
         }
     }
 
     pub(crate) fn kernel(&self, mode: &Mode) -> KernelFn {
-        self.kernels[usize::from(mode.relu_mask)][usize::from(mode.centers_are_zero)]
+        self.kernels[usize::from(mode.relu_mask)][mode.centering as usize]
     }
 
     /// Whether an output goes past the caches, given an aligned address.

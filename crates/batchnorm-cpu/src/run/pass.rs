@@ -9,7 +9,7 @@ use super::context::Context;
 use super::scratch::BlockScratch;
 use super::step::Sweep;
 use super::tile::value_of_x;
-use crate::kernels::is_bound_by_arithmetic;
+use crate::kernels::{Centering, is_bound_by_arithmetic};
 use crate::plan::StepPlan;
 use crate::stats::{Channels, store_gradient};
 use crate::threads::Parallelism;
@@ -91,19 +91,20 @@ impl<'a, 's, P: Param> ChannelBlock<'a, 's, P> {
     fn measure(&mut self, context: &Context) {
         let (problem, count) = (context.problem(), context.count);
         let axis = context.plan.tiling.geometry.channel_axis(Arg::X);
-        with_element!(problem.dtype(), T => per_channel!(context, self, 0..self.real, |channels| {
-            channels.needs_f64.fill(0);
+        let magnifies = with_element!(problem.dtype(), T => per_channel!(context, self, 0..self.real, |channels| {
             // SAFETY: the samples and the axis are those of this problem's `x`, and no thread writes
             // these channels of it before they are measured.
             let x = |offset| unsafe { value_of_x::<T>(context, offset) };
-            context.samples.pivots(x, axis, self.channels.start, channels.coefficients.center);
+            context.samples.start(x, (axis, self.channels.start), channels)
         }));
+        let centering = if magnifies { Centering::Magnified } else { Centering::Subtracted };
         // Moments on their own may later be used with any epsilon.
         let least_epsilon = if problem.pass() == Pass::Moments { 0.0 } else { problem.epsilon() };
         let settle = |block: &mut Self, range| {
             per_channel!(context, block, range, |it| it.settle_moments::<P>(count, least_epsilon))
         };
-        self.sum(context, &context.plan.moments, 0..self.channels.len(), MOMENT_REPEATS, &settle);
+        let step = (&context.plan.moments, centering);
+        self.sum(context, step, 0..self.channels.len(), MOMENT_REPEATS, &settle);
         per_channel!(context, self, 0..self.real, |it| it.invert_variances(problem.epsilon()));
     }
 
@@ -118,8 +119,8 @@ impl<'a, 's, P: Param> ChannelBlock<'a, 's, P> {
             let settle = |block: &mut Self, range| {
                 per_channel!(context, block, range, |it| it.settle_grad_sums::<P>(count))
             };
-            let all = 0..self.channels.len();
-            self.sum(context, &context.plan.grad_sums, all, GRAD_SUM_REPEATS, &settle);
+            let step = (&context.plan.grad_sums, Centering::Subtracted);
+            self.sum(context, step, 0..self.channels.len(), GRAD_SUM_REPEATS, &settle);
             self.store_gradients(context);
         }
         if !problem.has(Arg::Dx) && !problem.has(Arg::DResidual) {
@@ -144,7 +145,7 @@ impl<'a, 's, P: Param> ChannelBlock<'a, 's, P> {
     fn sum(
         &mut self,
         context: &Context,
-        step: &StepPlan,
+        (step, centering): (&StepPlan, Centering),
         range: Range<usize>,
         repeats: usize,
         settle: &dyn Fn(&mut Self, Range<usize>),
@@ -156,7 +157,7 @@ impl<'a, 's, P: Param> ChannelBlock<'a, 's, P> {
             first: self.channels.start + range.start,
             coefficients: coefficients.map(|values| &*values),
             needs_f64,
-            centers_are_zero: false,
+            centering,
         };
         // SAFETY: the channels are the block's, and `range` starts and ends where tiles may.
         unsafe { sweep.sum(context, self.threads, self.scratch.pending_sums, sums) };
@@ -176,7 +177,18 @@ impl<'a, 's, P: Param> ChannelBlock<'a, 's, P> {
             let asking = (start..real.end).step_by(align).take_while(|&at| asks(self, at, align));
             let end = start + asking.count() * align;
             if end > start {
-                self.sum(context, step, start..end.min(range.end), repeats - 1, settle);
+                log::debug!(
+                    "summing {} channels again in {}",
+                    end.min(real.end) - start,
+                    context.problem()
+                );
+                self.sum(
+                    context,
+                    (step, centering),
+                    start..end.min(range.end),
+                    repeats - 1,
+                    settle,
+                );
             }
             start = end + align;
         }
@@ -188,15 +200,22 @@ impl<'a, 's, P: Param> ChannelBlock<'a, 's, P> {
         // Inference gives a value the same bits in a batch of any size.
         let repays =
             problem.pass() == Pass::Inference || context.count.values >= MIN_ABSORBING_VALUES;
-        let centers_are_zero = is_bound_by_arithmetic(problem.dtype())
+        let absorbed = is_bound_by_arithmetic(problem.dtype())
             && repays
             && per_channel!(context, self, 0..self.real, |it| it
                 .absorb_small_centers(step.mode.step));
         let Channels { coefficients, needs_f64, .. } =
             self.scratch.channels.slice(0..self.channels.len());
         let coefficients = coefficients.map(|values| &*values);
-        let sweep =
-            Sweep { step, first: self.channels.start, coefficients, needs_f64, centers_are_zero };
+        let centering = if absorbed { Centering::Absorbed } else { Centering::Subtracted };
+        if log::log_enabled!(log::Level::Debug) {
+            let aligned = needs_f64.chunks(context.plan.tiling.channel_align);
+            let widened: usize = aligned.filter(|it| it.contains(&1)).map(<[u8]>::len).sum();
+            if widened > 0 {
+                log::debug!("writing {widened} channels through f64 in {problem}");
+            }
+        }
+        let sweep = Sweep { step, first: self.channels.start, coefficients, needs_f64, centering };
         // SAFETY: the channels are the block's, which these threads have alone.
         unsafe { sweep.write(context, self.threads) };
     }

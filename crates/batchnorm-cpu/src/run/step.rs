@@ -8,7 +8,7 @@ use bytemuck::cast_slice_mut;
 use super::context::Context;
 use super::scratch::{Scratch, TileScratch};
 use super::tile::TileCall;
-use crate::kernels::{Coefficients, Family, Step};
+use crate::kernels::{Centering, Coefficients, Family, Step};
 use crate::plan::{CpuPlan, StepPlan};
 use crate::simd::{Float, fence_streams};
 use crate::stats::{Sums, add_pairwise, halves};
@@ -22,7 +22,7 @@ pub(super) struct Sweep<'a> {
     pub(super) coefficients: Coefficients<&'a [f64]>,
     /// Nonzero where a channel needs f64. Those that share its vectors then go through f64 too.
     pub(super) needs_f64: &'a [u8],
-    pub(super) centers_are_zero: bool,
+    pub(super) centering: Centering,
 }
 
 /// The channels of some tiles, and the type that their kernel reads.
@@ -187,7 +187,7 @@ impl Sweep<'_> {
                     dtype,
                     coefficients: self.coefficients.map(|values| &values[start..end]),
                     first_entry: tiling.entries(start - range.start).len(),
-                    centers_are_zero: self.centers_are_zero,
+                    centering: self.centering,
                     keeps_subtotals,
                 };
                 // SAFETY: the region is among this thread's values. The tiling cut it, to the size of
@@ -225,7 +225,11 @@ impl Sweep<'_> {
             (mode.step == Step::Apply || recomputes_z, mode.step == Step::GradApply);
         let tables = [
             (true, from.center, &mut to.center),
-            (needs_z || needs_dx, from.y_scale, &mut to.y_scale),
+            (
+                needs_z || needs_dx || self.centering == Centering::Magnified,
+                from.y_scale,
+                &mut to.y_scale,
+            ),
             (needs_z, from.y_shift, &mut to.y_shift),
             (needs_dx, from.dx_slope, &mut to.dx_slope),
             (needs_dx, from.dx_offset, &mut to.dx_offset),

@@ -7,7 +7,9 @@ use batchnorm_core::{Access, Arg, DType, Element, PerTensor, with_element};
 
 use super::context::Context;
 use super::scratch::TileScratch;
-use crate::kernels::{Coefficients, Family, Loop, Mode, ReluMask, Step, Strides, Tile, ValidBits};
+use crate::kernels::{
+    Centering, Coefficients, Family, Loop, Mode, ReluMask, Step, Strides, Tile, ValidBits,
+};
 use crate::kernels::{convert, copy};
 use crate::plan::{Region, Repack, StepPlan};
 use crate::simd::STREAM_ALIGN;
@@ -21,7 +23,7 @@ pub(super) struct TileCall<'a> {
     pub(super) coefficients: Coefficients<&'a [f64]>,
     /// Where those channels start in the scratch's tables and totals.
     pub(super) first_entry: usize,
-    pub(super) centers_are_zero: bool,
+    pub(super) centering: Centering,
     pub(super) keeps_subtotals: bool,
 }
 
@@ -129,7 +131,7 @@ impl TileCall<'_> {
             context.skipped_relu_mask.store(true, Relaxed);
         }
         let relu_mask = has_mask && !is_widened;
-        Mode { relu_mask, centers_are_zero: self.centers_are_zero, ..self.step.mode }
+        Mode { relu_mask, centering: self.centering, ..self.step.mode }
     }
 }
 

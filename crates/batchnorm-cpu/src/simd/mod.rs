@@ -83,6 +83,8 @@ pub(crate) mod neon;
 pub(crate) mod portable;
 mod vector;
 
+use std::ops::{Add, Mul, Sub};
+
 use batchnorm_core::Param;
 use bytemuck::{Pod, Zeroable};
 
@@ -216,7 +218,9 @@ pub(crate) trait Math<F>: Registers {
 }
 
 /// A type that kernels compute in.
-pub(crate) trait Float: Param + std::ops::Add<Output = Self> {
+pub(crate) trait Float:
+    Param + PartialOrd + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self>
+{
     /// A lane for [`Math::picked`].
     fn pick(bit: usize) -> Self;
 }

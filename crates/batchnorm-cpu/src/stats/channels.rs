@@ -13,8 +13,15 @@ use crate::simd::two_to;
 
 /// Coefficients up to this size cannot overflow an f32 intermediate whose result is in range.
 const LARGE: f64 = two_to(60);
-/// Below this size, what f32 loses to underflow is no longer negligible.
+/// Below this size, what f32 loses to underflow in a sum of squares is no longer negligible.
 const SMALL: f64 = two_to(-100);
+/// The same for a coefficient, which is rounded only once.
+const SMALL_COEFFICIENT: f64 = two_to(-122);
+
+/// The squares of values under `TINY` may underflow, as they do in channels that training has switched
+/// off. Their deviations are summed magnified, which is exact.
+pub(super) const TINY: f64 = two_to(-36);
+pub(super) const MAGNIFICATION: f64 = two_to(80);
 
 /// A center within this many deviations of zero need not be subtracted: the two
 /// roundings that it then multiplies stay under a fifth of the contract.
@@ -58,7 +65,7 @@ fn too_large(value: f64) -> bool {
 
 #[inline(always)]
 fn too_small(value: f64) -> bool {
-    (value.abs() < SMALL) & (value != 0.0)
+    (value.abs() < SMALL_COEFFICIENT) & (value != 0.0)
 }
 
 /// Fills `values` from a parameter that the call may lack.
@@ -138,13 +145,22 @@ impl Channels<'_> {
     }
 
     /// Turns a sweep's sums around the center into moments, and moves the center to the mean. Asks
-    /// for another sweep where this one cannot be trusted.
+    /// for another sweep where this one cannot be trusted. `y_scale` holds the magnification.
     #[inline(always)]
     pub(crate) fn settle_moments<P: Param>(&mut self, count: Count, epsilon: f64) {
         let share = 1.0 / (count.values.max(1.0) * count.weight);
         for channel in 0..self.len() {
             let pivot = self.coefficients.center[channel];
             let (offset, square) = (self.sums[0][channel] * share, self.sums[1][channel] * share);
+            let is_magnified = self.coefficients.y_scale[channel] != 1.0;
+            // Around a pivot of ordinary size, or if magnified, no square underflows to nothing.
+            let constant = (square == 0.0)
+                & (offset == 0.0)
+                & ((pivot.abs() >= TINY) | (pivot == 0.0) & (epsilon > SMALL) | is_magnified);
+            let out_of_range = !square.is_finite() | (square < SMALL) & !constant;
+
+            let shrink = if is_magnified { 1.0 / MAGNIFICATION } else { 1.0 };
+            let (offset, square) = (offset * shrink, square * (shrink * shrink));
             let variance = square - offset * offset;
             let variance = if variance < 0.0 { 0.0 } else { variance };
             self.set_moments::<P>(channel, &Moments::around(pivot, offset, variance, count.values));
@@ -152,11 +168,6 @@ impl Channels<'_> {
             // Rounding errors are a fraction of `square`, so it must not dwarf the variance.
             let far_pivot = square > 4.0 * variance;
             let in_f32 = is_narrow::<P>() & (self.needs_f64[channel] == 0);
-            // Around a pivot of ordinary size, no square can underflow: a zero is a constant.
-            let constant = (square == 0.0)
-                & (offset == 0.0)
-                & ((pivot.abs() > two_to(-30)) | (pivot == 0.0) & (epsilon > SMALL));
-            let out_of_range = !square.is_finite() | (square < SMALL) & !constant;
             let widen = in_f32 & out_of_range;
             if widen & !offset.is_finite() {
                 self.coefficients.center[channel] = pivot;
@@ -230,9 +241,17 @@ impl Channels<'_> {
             let factor = if dx_holds_y_scale(data) { y_scale[channel] } else { 1.0 };
             let slope = -moment * factor * self.inverse[channel];
             let constant = -mean * factor - self.remainder[channel] * slope;
-            let out_of_range = [y_scale[channel], moment * factor, slope, constant]
-                .into_iter()
-                .fold(false, |any, value| any | too_large(value) | too_small(value));
+            // A coefficient may underflow beside a term that dwarfs what is lost.
+            let (size, floor) =
+                ((mean * factor).abs() + (moment * factor).abs(), (mean * factor).abs());
+            let slope_counts = floor * floor
+                < SMALL * SMALL * self.variance[channel] + SMALL_COEFFICIENT * SMALL_COEFFICIENT;
+            let out_of_range = too_small(y_scale[channel])
+                | too_small(size)
+                | too_small(slope) & slope_counts
+                | [y_scale[channel], moment * factor, slope, constant]
+                    .into_iter()
+                    .fold(false, |any, value| any | too_large(value));
             [dx_slope[channel], dx_offset[channel]] = [slope, constant].map(canonical);
             self.needs_f64[channel] |= u8::from(is_narrow::<P>() & out_of_range);
         }

@@ -5,6 +5,7 @@ mod conformance;
 mod executors;
 mod masks;
 mod rounding;
+mod slow_paths;
 mod step;
 mod streaming;
 
