@@ -1,4 +1,4 @@
-// Stored values, the vectors that they travel in, and the activations.
+// Stored values, and the vectors that they travel in.
 //
 // `Real` is the type of the arithmetic. Narrower data normally runs in float, a vector at a time.
 // Where float will not do it runs in double, one lane of each vector at a time, which is slow but
@@ -6,6 +6,10 @@
 
 #define UNROLL _Pragma("unroll")
 #define NO_UNROLL _Pragma("unroll 1")
+
+template <class T> struct alignas(2 * sizeof(T)) Pair {
+    T first, second;
+};
 
 DEVICE int element_size() { return DTYPE == F64 ? 8 : DTYPE == F32 ? 4 : 2; }
 
@@ -18,6 +22,14 @@ struct Vector {
 };
 
 DEVICE Vector vector_of(uint4 all) { return {{all.x, all.y, all.z, all.w}}; }
+DEVICE uint4 words_of(const Vector& v) { return {v.words[0], v.words[1], v.words[2], v.words[3]}; }
+
+// The vector whose first lane is this lane of another. Its other lanes hold anything.
+DEVICE Vector from_lane(const Vector& vector, int lane) {
+    const int word = lane * element_size() / 4;
+    const int shift = element_size() == 2 ? lane % 2 * 16 : 0;
+    return {{vector.words[word & 3] >> shift, vector.words[(word + 1) & 3]}};
+}
 
 // One element, or 16 bytes of them, from global memory.
 DEVICE Vector load_vector(const char* address, int count) {
@@ -33,7 +45,7 @@ DEVICE Vector load_vector(const char* address, int count) {
 DEVICE void store_vector(char* address, const Vector& vector, int count) {
     const u32* words = vector.words;
     if (count > 1) {
-        at(reinterpret_cast<uint4*>(address)) = uint4{words[0], words[1], words[2], words[3]};
+        at(reinterpret_cast<uint4*>(address)) = words_of(vector);
     } else if (DTYPE == F64) {
         at(reinterpret_cast<u64*>(address)) = words[0] | u64(words[1]) << 32;
     } else if (DTYPE == F32) {
@@ -92,34 +104,4 @@ DEVICE void store_param(char* array, u64 index, double value) {
     } else {
         at(reinterpret_cast<float*>(array) + index) = float(value);
     }
-}
-
-DEVICE float sigmoid(float z) { return __fdividef(1.0f, 1.0f + expf(-z)); }
-DEVICE double sigmoid(double z) { return 1.0 / (1.0 + exp(-z)); }
-
-// Each comparison is false for NaN, which so passes through.
-template <class Real> DEVICE Real activate(Real z, Real slope) {
-    if (ACTIVATION == RELU) return z < 0 ? 0 : z;
-    if (ACTIVATION == RELU6) return z < 0 ? 0 : z > 6 ? 6 : z;
-    if (ACTIVATION == LEAKY_RELU) return z < 0 ? slope * z : z;
-    return ACTIVATION == SILU ? z * sigmoid(z) : z;
-}
-
-template <class Real> DEVICE Real silu_derivative(Real z) {
-    const Real s = sigmoid(z);
-    return s * (1 + z * (1 - s));
-}
-
-// Whether the derivative can be read off y.
-DEVICE bool gated() { return ACTIVATION != IDENTITY && ACTIVATION != SILU; }
-
-// A bit for each lane of y, set where the derivative is 1.
-template <class Real> DEVICE u32 open_lanes(const Vector& y) {
-    u32 bits = 0;
-    UNROLL for (int lane = 0; lane < lanes<Real>(); ++lane) {
-        const Real value = element<Real>(y, lane);
-        const bool flat = value <= 0 || (ACTIVATION == RELU6 && value >= 6);
-        if (ACTIVATION == LEAKY_RELU ? value > 0 : !flat) bits |= 1u << lane;
-    }
-    return bits;
 }

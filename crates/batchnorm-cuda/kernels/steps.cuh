@@ -1,115 +1,106 @@
-// The four steps, on one vector. Each is made with the coefficients of its lanes' channels; those
-// that a variant does not use take no register.
+// The four steps, on one vector. They know nothing of threads or layouts.
 
-template <class Real> struct Coefficients {
-    Real center[MAX_LANES], inverse[MAX_LANES], gain[MAX_LANES], bias[MAX_LANES];
-    Real tilt[MAX_LANES], level[MAX_LANES], slope;
+// What is read for one vector.
+struct Inputs {
+    Vector x, dy, y, residual;
+    // A bit for each lane. `valid` is set only where a mask or a plane's end leaves lanes out.
+    u32 relu_mask, valid;
+};
 
-    DEVICE Coefficients(const Tile& tile, int first_lane) : slope(Real(tile.p.slope)) {
-        tile.each_lane<Real>(first_lane, [&](const Channel& channel, int lane) {
-            center[lane] = Real(channel.statistics.center);
-            inverse[lane] = Real(channel.statistics.inverse);
-            gain[lane] = Real(channel.gain);
-            bias[lane] = Real(channel.bias);
-            tilt[lane] = Real(channel.tilt);
-            level[lane] = Real(channel.level);
-        });
-    }
+DEVICE bool is_valid(const Inputs& in, int lane) {
+    return !(MASKED || RAGGED) || in.valid >> lane & 1;
+}
+
+// How many values a lane adds up in its own type. More would round more; fewer cost more barriers.
+constexpr u32 RUN = 64;
+
+// A channel's numbers, in the type of the arithmetic.
+template <class Real> struct alignas(16) Coefficients {
+    Real center, y_scale, y_shift, dx_slope, dx_offset, zoom, zoomed_center;
+};
+
+static_assert(sizeof(Coefficients<float>) == COEFFICIENTS_BYTES);
+
+template <class Real> DEVICE Coefficients<Real> coefficients_of(const Channel& channel) {
+    const Real center = Real(channel.statistics.center), zoom = Real(channel.zoom);
+    return {center, Real(channel.y_scale), Real(channel.y_shift), Real(channel.dx_slope),
+            Real(channel.dx_offset), zoom, center * zoom};
+}
+
+// Whether backward takes the statistics as constants.
+DEVICE bool is_frozen(const Params& p) { return !PIPELINE && p.flags & FROZEN; }
+
+template <class Real> struct Steps {
+    // Of each lane's channel. Those that a sweep does not use take no register.
+    Coefficients<Real> of[MAX_LANES];
+    Real slope;
 
     DEVICE Real d(const Inputs& in, int lane) const {
-        return element<Real>(in.x, lane) - center[lane];
+        return element<Real>(in.x, lane) - of[lane].center;
     }
 
-    DEVICE Real z(const Inputs& in, int lane) const {
-        const Real line = d(in, lane) * gain[lane] + bias[lane];
-        return RESIDUAL ? line + element<Real>(in.residual, lane) : line;
+    // Both forms round once. The first is one instruction; the second cannot overflow on the way.
+    DEVICE Real zoomed_d(const Inputs& in, int lane) const {
+        const Real x = element<Real>(in.x, lane), zoom = of[lane].zoom;
+        const Real zoomed =
+            sizeof(Real) == 4 ? fma(x, zoom, -of[lane].zoomed_center) : d(in, lane) * zoom;
+        return is_valid(in, lane) ? zoomed : 0;
+    }
+
+    DEVICE Activated<Real> activated(const Inputs& in, int lane) const {
+        const Real z = d(in, lane) * of[lane].y_scale + of[lane].y_shift;
+        return activate(ADDS_RESIDUAL ? z + element<Real>(in.residual, lane) : z, slope);
     }
 
     // dy times the activation's derivative.
     DEVICE Real g(const Inputs& in, int lane) const {
         const Real dy = element<Real>(in.dy, lane);
-        if (ACTIVATION == SILU) return dy * silu_derivative(z(in, lane));
-        if (!gated() || in.open >> lane & 1) return dy;
-        return ACTIVATION == LEAKY_RELU ? slope * dy : 0;
+        Real g = DERIVATIVE == FROM_INPUT ? dy * activated(in, lane).derivative : dy;
+        if (DERIVATIVE == FROM_OUTPUT && !(in.relu_mask >> lane & 1))
+            g = outside_relu_mask(g, slope);
+        return is_valid(in, lane) ? g : 0;
     }
-};
 
-// The sums of d and of its square.
-template <class Real> struct MomentsStep : Coefficients<Real> {
-    using Coefficients<Real>::Coefficients;
-
-    DEVICE void add(const Inputs& in, Pair<Real> (&sums)[MAX_LANES]) const {
+    DEVICE void moments(const Inputs& in, Pair<Real> (&sums)[MAX_LANES]) const {
         UNROLL for (int lane = 0; lane < lanes<Real>(); ++lane) {
-            const Real d = this->d(in, lane);
+            const Real d = zoomed_d(in, lane);
             sums[lane].first += d;
             sums[lane].second += d * d;
         }
     }
-};
 
-// The sums of g and of g times the normalised d.
-template <class Real> struct GradSumsStep : Coefficients<Real> {
-    using Coefficients<Real>::Coefficients;
-
-    DEVICE void add(const Inputs& in, Pair<Real> (&sums)[MAX_LANES]) const {
+    DEVICE Vector apply(const Inputs& in) const {
+        Real y[MAX_LANES];
         UNROLL for (int lane = 0; lane < lanes<Real>(); ++lane) {
-            const Real g = this->g(in, lane);
-            sums[lane].first += g;
-            sums[lane].second += g * (this->d(in, lane) * this->inverse[lane]);
+            const Real value = activated(in, lane).value;
+            y[lane] = !MASKED || is_valid(in, lane) ? value : 0;
+        }
+        return rounded(y);
+    }
+
+    DEVICE void grad_sums(const Inputs& in, Pair<Real> (&sums)[MAX_LANES]) const {
+        UNROLL for (int lane = 0; lane < lanes<Real>(); ++lane) {
+            const Real term = g(in, lane);
+            sums[lane].first += term;
+            sums[lane].second += term * zoomed_d(in, lane);
+        }
+    }
+
+    DEVICE void grad_apply(const Params& p, const Inputs& in, Real (&dx)[MAX_LANES],
+                           Real (&dresidual)[MAX_LANES]) const {
+        UNROLL for (int lane = 0; lane < lanes<Real>(); ++lane) {
+            const Real term = dresidual[lane] = g(in, lane);
+            const Real correction = d(in, lane) * of[lane].dx_slope + of[lane].dx_offset;
+            const Real value = of[lane].y_scale * (is_frozen(p) ? term : term + correction);
+            dx[lane] = !MASKED || is_valid(in, lane) ? value : 0;
         }
     }
 };
 
-// y, and its open lanes for backward.
-template <class Real> struct ApplyStep : Coefficients<Real> {
-    using Coefficients<Real>::Coefficients;
-
-    DEVICE void write(const Tile& tile, const Inputs& in, u32 step, int first_lane) const {
-        Real values[MAX_LANES];
-        UNROLL for (int lane = 0; lane < lanes<Real>(); ++lane) {
-            values[lane] = activate(this->z(in, lane), this->slope);
-        }
-        const Vector y = rounded(values);
-        tile.store<Real>(Y, step, first_lane, y);
-        if (GATES && tile.p.to.gates) {
-            const u32 earlier = first_lane > 0 ? at(tile.gates(step)) : 0;
-            at(tile.gates(step)) = u8(earlier | open_lanes<Real>(y) << first_lane);
-        }
-    }
-};
-
-// dx and dresidual.
-template <class Real> struct GradApplyStep : Coefficients<Real> {
-    using Coefficients<Real>::Coefficients;
-
-    DEVICE void write(const Tile& tile, const Inputs& in, u32 step, int first_lane) const {
-        auto give = [&](Tensor tensor, Flag add, Real (&values)[MAX_LANES]) {
-            if (!tile.p.to.tensors[tensor]) return;
-            if (tile.p.flags & add) {
-                const Vector old = tile.load<Real>(tensor, step, first_lane);
-                UNROLL for (int i = 0; i < lanes<Real>(); ++i) values[i] += element<Real>(old, i);
-            }
-            tile.store<Real>(tensor, step, first_lane, rounded(values));
-        };
-        Real g[MAX_LANES], dx[MAX_LANES];
-        UNROLL for (int lane = 0; lane < lanes<Real>(); ++lane) {
-            g[lane] = this->g(in, lane);
-            const Real correction = this->d(in, lane) * this->tilt[lane] + this->level[lane];
-            dx[lane] = this->gain[lane] * (tile.p.flags & FROZEN ? g[lane] : g[lane] + correction);
-        }
-        give(DX, ADD_TO_DX, dx);
-        give(DADDEND, ADD_TO_DADDEND, g);
-    }
-};
-
-template <class Real, template <class> class Step> DEVICE void write(const Tile& tile) {
-    NO_UNROLL for (int lane = 0; lane < LANES; lane += lanes<Real>()) {
-        const Step<Real> step(tile, lane);
-        auto visit = [&](const Inputs& in, u32 index) { step.write(tile, in, index, lane); };
-        // The steps that must be read again, then those that were kept.
-        const u32 kept = min(tile.kept_steps<Real>(), tile.steps);
-        NO_UNROLL for (u32 begin = kept, end = tile.steps; end > 0; end = begin, begin = 0) {
-            tile.sweep<Real, WRITING>(begin, end, lane, visit);
-        }
+// Adds up the sums of a vector's lanes in the first, if they share a channel.
+template <class Real> DEVICE void join_alike_lanes(Pair<Real> (&sums)[MAX_LANES]) {
+    UNROLL for (int lane = 1; !MIXED && lane < lanes<Real>(); ++lane) {
+        sums[0].first += sums[lane].first;
+        sums[0].second += sums[lane].second;
     }
 }

@@ -1,194 +1,216 @@
-// One thread's share of a group of channels, and the sweeps over it.
+// One thread's share of a channel block, and the loop over it.
 //
-// A group is a matrix of `positions` rows, each `width` vectors wide. A thread keeps to one column,
-// so each of its lanes stays with one channel, and takes every (team * rows)th row: its *steps*.
-// The first `kept_steps` of them stay in shared memory from the summing sweep to the writing sweep.
-
-// What one step reads.
-struct Inputs {
-    Vector x, dy, y, residual;
-    // The lanes where a gated activation's derivative is 1.
-    u32 open;
-};
+// A channel block is a matrix of `positions` rows, each `width` vectors wide. A thread keeps to one
+// column, so each of its lanes stays with one channel, and takes every (team * rows)th row, one an
+// iteration. The first `kept` of them stay in shared memory from the summing sweep to the writing.
 
 enum Sweep { MEASURING, SUMMING, WRITING };
+
+// How many rows this thread has, from `first` on.
+DEVICE u32 iterations_from(const Walk& walk, u32 first) {
+    if (walk.iterations == 0) return 0;
+    const u64 last = first + u64(walk.iterations - 1) * (walk.team * walk.rows);
+    return walk.iterations - (last >= walk.positions);
+}
 
 struct Tile {
     const Params& p;
     const Walk& walk;
-    // This block's place in its team.
-    u32 rank;
-    u64 first_channel;
-    // The group's channels: fewer than `walk.group` in the last.
+    u64 channel_block, first_channel;
+    // Fewer than `walk.block_channels` in the last channel block.
     u32 channels;
-    // This thread's first lane: its channel within the group, and its place in that channel's span.
-    // A folded row holds the group several times, and there the channel counts on past the group.
+    // This thread's first lane: its channel within the block, and its place in that channel's span.
+    // A folded row holds the channels several times, and there the index counts on past them.
     u32 channel_index, place;
-    u32 first_position, steps;
+    u32 first_position, iterations;
 
-    DEVICE Tile(const Params& p, u64 group) : p(p), walk(p.walk) {
-        rank = blockIdx.x / walk.teams;
-        first_channel = group * walk.group;
+    DEVICE Tile(const Params& p, u64 channel_block)
+        : p(p), walk(p.walk), channel_block(channel_block) {
+        first_channel = channel_block * walk.block_channels;
         const u64 left = walk.channels - first_channel;
-        channels = left < walk.group ? u32(left) : walk.group;
+        channels = left < walk.block_channels ? u32(left) : walk.block_channels;
         const u32 row = threadIdx.x / walk.width;
         const u32 column = threadIdx.x % walk.width * LANES;
         channel_index = column / walk.span;
         place = column % walk.span;
-        first_position = rank * walk.rows + row;
-        const bool active = row < walk.rows && channel_index % walk.group < channels;
-        steps = active ? walk.steps : 0;
-        if (steps > 0 && position(steps - 1) >= walk.positions) --steps;
+        first_position = team_rank(walk) * walk.rows + row;
+        const bool active = row < walk.rows && channel_index % walk.block_channels < channels;
+        iterations = active ? iterations_from(walk, first_position) : 0;
     }
 
     DEVICE Channel& channel(u32 index) const {
         return at(reinterpret_cast<Channel*>(shared_memory()) + index);
     }
 
-    // Calls visit(channel, i) for the lanes of a sweep, of which the first is `lane`.
-    template <class Real, class Visit> DEVICE void each_lane(int lane, Visit visit) const {
+    // Here and below, `lane` is where a sweep that goes by lane has got to, and otherwise 0.
+    template <class Real> DEVICE Steps<Real> steps(int lane) const {
+        Steps<Real> steps;
+        steps.slope = Real(p.slope);
         const u32 start = MIXED && by_lane<Real>() ? place + lane : place;
-        u32 index = (channel_index + start / walk.span) % walk.group, within = start % walk.span;
+        u32 index = (channel_index + start / walk.span) % walk.block_channels;
+        u32 within = start % walk.span;
         UNROLL for (int i = 0; i < lanes<Real>(); ++i) {
-            visit(channel(index), i);
+            steps.of[i] = coefficients_of<Real>(channel(index));
             if (MIXED && ++within == walk.span) {
                 within = 0;
-                index = index + 1 == walk.group ? 0 : index + 1;
+                index = index + 1 == walk.block_channels ? 0 : index + 1;
+            }
+        }
+        return steps;
+    }
+
+    DEVICE u64 position(u32 iteration) const {
+        const u32 stride = walk.team * walk.rows;
+        return UNIFORM ? first_position + iteration * stride
+                       : first_position + u64(iteration) * stride;
+    }
+
+    DEVICE u64 exact_offset(Tensor tensor, u32 iteration) const {
+        return channel_offset(walk, tensor, first_channel + channel_index) + place +
+               position_offset(walk, tensor, position(iteration));
+    }
+
+    // A ragged plane is covered by the aligned vectors that it touches. This is the index in the
+    // plane of such a vector's first lane, which may lie before the plane or after it.
+    DEVICE int plane_index(u32 iteration) const {
+        const u32 skew = u32(exact_offset(X, iteration)) % LANES;
+        return int(fast_index(walk, u32(position(iteration))) * LANES - skew);
+    }
+
+    // In elements, to this thread's vector of an iteration.
+    DEVICE u64 offset(Tensor tensor, u32 iteration) const {
+        const u64 exact = exact_offset(tensor, iteration);
+        if (!RAGGED) return exact;
+        // A vector that is all past its plane could be past the tensor too.
+        return exact - exact % LANES - (plane_index(iteration) >= int(walk.plane) ? LANES : 0);
+    }
+
+    DEVICE u32 valid_lanes(u32 iteration) const {
+        if (RAGGED) {
+            const int index = plane_index(iteration);
+            const int begin = max(-index, 0), end = max(min(int(walk.plane) - index, LANES), 0);
+            return ((1u << end) - 1) >> begin << begin;
+        }
+        // Under a mask, mixed lanes share one position, and alike lanes have adjacent ones.
+        const u32 bits = valid_bits(p, position(iteration) * walk.span + place);
+        return MIXED ? -(bits & 1) : bits;
+    }
+
+    template <class Real> DEVICE Vector load(Tensor tensor, u32 iteration, int lane) const {
+        return load_vector(address(p, tensor, offset(tensor, iteration) + lane), lanes<Real>());
+    }
+
+    template <class Real> DEVICE void store(Tensor tensor, u32 iteration, int lane, u32 valid,
+                                            const Vector& vector) const {
+        char* const to = address(p, tensor, offset(tensor, iteration) + lane);
+        if (!RAGGED || valid == (1u << LANES) - 1) {
+            store_vector(to, vector, lanes<Real>());
+        } else {
+            UNROLL for (int i = 0; i < lanes<Real>(); ++i) {
+                if (valid >> i & 1) store_vector(to + i * element_size(), from_lane(vector, i), 1);
             }
         }
     }
 
-    DEVICE u64 position(u32 step) const {
-        const u32 stride = walk.team * walk.rows;
-        return UNIFORM ? first_position + step * stride : first_position + u64(step) * stride;
+    // The workspace has a byte of the ReLU mask for each vector: in the tensor's order, or else
+    // channel block by channel block.
+    DEVICE u8* relu_mask(u32 iteration) const {
+        if (!RAGGED && !PIPELINE) return p.to.workspace + offset(X, iteration) / LANES;
+        const u64 within = position(iteration) * walk.width + threadIdx.x % walk.width;
+        return p.to.workspace + channel_block * walk.relu_mask_pitch + within;
     }
 
-    DEVICE u64 position_offset(Tensor tensor, u64 position) const {
-        if (UNIFORM) {
-            const Axis &fast = walk.axes[0], &slow = walk.axes[1];
-            const u32 index = u32(position);
-            const u32 quotient = (__umulhi(index, u32(fast.magic)) + index) >> u32(fast.shift);
-            const u32 rest = index - quotient * u32(fast.size);
-            return u64(quotient) * u32(slow.strides[X]) + u64(rest) * u32(fast.strides[X]);
-        }
-        u64 offset = 0;
-        NO_UNROLL for (u32 depth = 0; depth + 1 < walk.axis_count; ++depth) {
-            const Axis& axis = walk.axes[depth];
-            const u64 quotient = (__umul64hi(position, axis.magic) + position) >> axis.shift;
-            offset += (position - quotient * axis.size) * axis.strides[tensor];
-            position = quotient;
-        }
-        return offset + position * walk.axes[walk.axis_count - 1].strides[tensor];
+    // When the pipeline hands a channel block over, the lanes' sums take the place of its stash.
+    template <class Real> DEVICE u32 kept() const {
+        return REDUCES && !PIPELINE && lanes<Real>() > 1 ? walk.kept : 0;
     }
 
-    DEVICE u64 channel_offset(Tensor tensor, u64 channel) const {
-        const int layout = UNIFORM ? X : tensor;
-        const u32 shift = walk.block_shifts[layout];
-        return (channel >> shift) * walk.channel_strides[layout] + (channel & ((1u << shift) - 1));
+    // The stash holds the kept vectors of x, then those of dy, then their ReLU masks.
+    DEVICE char* stashed(u32 part, u32 iteration, u32 bytes) const {
+        const u32 start = walk.stash_at + part * walk.kept * THREADS * VECTOR_BYTES;
+        return shared_memory() + start + (iteration * THREADS + threadIdx.x) * bytes;
     }
 
-    // In elements, to this thread's vector of a step.
-    DEVICE u64 offset(Tensor tensor, u32 step) const {
-        return channel_offset(tensor, first_channel + channel_index) + place +
-               position_offset(tensor, position(step));
+    DEVICE void keep(const Inputs& in, u32 iteration) const {
+        store_vector(stashed(0, iteration, VECTOR_BYTES), in.x, LANES);
+        if (!BACKWARD) return;
+        store_vector(stashed(1, iteration, VECTOR_BYTES), in.dy, LANES);
+        if (DERIVATIVE == FROM_OUTPUT) at(stashed(2, iteration, 1)) = char(in.relu_mask);
     }
 
-    DEVICE char* address(Tensor tensor, u64 offset) const {
-        return p.to.tensors[tensor] + offset * element_size();
-    }
-
-    // `lane` is where a sweep that goes by lane has got to, and otherwise 0.
-    template <class Real> DEVICE Vector load(Tensor tensor, u32 step, int lane) const {
-        return load_vector(address(tensor, offset(tensor, step) + lane), lanes<Real>());
-    }
-
-    template <class Real>
-    DEVICE void store(Tensor tensor, u32 step, int lane, const Vector& vector) const {
-        store_vector(address(tensor, offset(tensor, step) + lane), vector, lanes<Real>());
-    }
-
-    // The attachment has a byte of open lanes for each vector of a dense tensor.
-    DEVICE u8* gates(u32 step) const { return p.to.gates + offset(X, step) / LANES; }
-
-    template <class Real> DEVICE u32 kept_steps() const {
-        return REDUCES && lanes<Real>() > 1 ? walk.kept_steps : 0;
-    }
-
-    // Shared memory holds the kept vectors of x, then those of dy, then their open lanes.
-    DEVICE char* kept(u32 part, u32 step, u32 bytes) const {
-        const u32 start = walk.stash_at + part * walk.kept_steps * THREADS * 16;
-        return shared_memory() + start + (step * THREADS + threadIdx.x) * bytes;
-    }
-
-    DEVICE void keep(const Inputs& in, u32 step) const {
-        store_vector(kept(0, step, 16), in.x, LANES);
-        if (BACKWARD) store_vector(kept(1, step, 16), in.dy, LANES);
-        if (BACKWARD && gated()) at(reinterpret_cast<u8*>(kept(2, step, 1))) = u8(in.open);
-    }
-
-    DEVICE Inputs recall(u32 step) const {
-        Inputs in = {vector_of(at(reinterpret_cast<uint4*>(kept(0, step, 16))))};
-        if (BACKWARD) in.dy = vector_of(at(reinterpret_cast<uint4*>(kept(1, step, 16))));
-        if (BACKWARD && gated()) in.open = at(reinterpret_cast<u8*>(kept(2, step, 1)));
+    DEVICE Inputs recall(u32 iteration) const {
+        auto vector = [&](u32 part) {
+            return vector_of(at(reinterpret_cast<uint4*>(stashed(part, iteration, VECTOR_BYTES))));
+        };
+        Inputs in = {vector(0)};
+        if (BACKWARD) in.dy = vector(1);
+        if (BACKWARD && DERIVATIVE == FROM_OUTPUT) in.relu_mask = u8(at(stashed(2, iteration, 1)));
         return in;
     }
 
-    template <class Real, Sweep SWEEP> DEVICE Inputs fetch(u32 step, int lane) const {
+    template <class Real, Sweep SWEEP> DEVICE Inputs fetch(u32 iteration, int lane) const {
         Inputs in = {};
         const bool gradient = BACKWARD && SWEEP != MEASURING;
-        const bool skips_x = gradient && SWEEP == WRITING && ACTIVATION != SILU && p.flags & FROZEN;
-        if (!skips_x) in.x = load<Real>(X, step, lane);
-        if (gradient) in.dy = load<Real>(DY, step, lane);
-        if (gradient && GATES) in.open = load_now(gates(step));
-        if (gradient && gated() && !GATES) in.y = load<Real>(Y, step, lane);
+        const bool skips_x =
+            gradient && SWEEP == WRITING && DERIVATIVE != FROM_INPUT && is_frozen(p);
+        if (!skips_x) in.x = load<Real>(X, iteration, lane);
+        if (!gradient) return in;
+        in.dy = load<Real>(DY, iteration, lane);
+        if (RELU_MASK) in.relu_mask = load_now(relu_mask(iteration));
+        if (!RELU_MASK && DERIVATIVE == FROM_OUTPUT) in.y = load<Real>(Y, iteration, lane);
         return in;
     }
 
-    // Calls visit(inputs, step) for the steps from `begin` to `end`. All the loads of a batch start
-    // before any is used, and no branch comes between them: a short batch repeats its last step.
-    // Writing after a reduction goes backwards, to start on what the L2 cache still holds.
-    template <class Real, Sweep SWEEP, class Visit>
-    DEVICE void sweep(u32 begin, u32 end, int lane, Visit visit) const {
-        const int batch = by_lane<Real>() ? 1 : BATCH;
-        const bool recalls = SWEEP == WRITING && end <= kept_steps<Real>();
-        NO_UNROLL for (u32 done = 0; begin + done < end; done += batch) {
-            auto step = [&](int i) {
+    // Calls body(inputs, iteration) from `begin` to `end`. The loads of UNROLLED iterations all
+    // start before any is used, and no branch comes between them: a short round repeats its last
+    // one. Writing after a reduction goes backwards, to start on what the L2 cache still holds.
+    template <class Real, Sweep SWEEP, class Body>
+    DEVICE void sweep(u32 begin, u32 end, int lane, Body body) const {
+        const int unrolled = by_lane<Real>() ? 1 : UNROLLED;
+        const bool recalls = SWEEP == WRITING && end <= kept<Real>();
+        NO_UNROLL for (u32 done = 0; begin + done < end; done += unrolled) {
+            auto iteration = [&](int i) {
                 const u32 index = min(done + i, end - begin - 1);
                 return SWEEP == WRITING && REDUCES ? end - 1 - index : begin + index;
             };
-            Inputs inputs[MAX_BATCH];
+            Inputs inputs[MAX_UNROLLED];
             if (recalls) {
-                UNROLL for (int i = 0; i < batch; ++i) inputs[i] = recall(step(i));
+                UNROLL for (int i = 0; i < unrolled; ++i) inputs[i] = recall(iteration(i));
             } else {
-                UNROLL for (int i = 0; i < batch; ++i) {
-                    inputs[i] = fetch<Real, SWEEP>(step(i), lane);
+                UNROLL for (int i = 0; i < unrolled; ++i) {
+                    inputs[i] = fetch<Real, SWEEP>(iteration(i), lane);
                 }
             }
-            UNROLL for (int i = 0; RESIDUAL && SWEEP != MEASURING && i < batch; ++i) {
-                inputs[i].residual = load<Real>(ADDEND, step(i), lane);
+            UNROLL for (int i = 0; ADDS_RESIDUAL && SWEEP != MEASURING && i < unrolled; ++i) {
+                inputs[i].residual = load<Real>(RESIDUAL, iteration(i), lane);
             }
-            UNROLL for (int i = 0; i < batch; ++i) {
+            UNROLL for (int i = 0; MASKED && i < unrolled; ++i) {
+                inputs[i].valid = valid_lanes(iteration(i)) >> lane;
+            }
+            UNROLL for (int i = 0; i < unrolled; ++i) {
                 if (i > 0 && begin + done + i >= end) break;
                 Inputs& in = inputs[i];
-                if (BACKWARD && gated() && !recalls) {
-                    in.open = GATES ? in.open >> lane : open_lanes<Real>(in.y);
+                if (RAGGED) in.valid = valid_lanes(iteration(i)) >> lane;
+                if (BACKWARD && DERIVATIVE == FROM_OUTPUT && !recalls) {
+                    in.relu_mask = RELU_MASK ? in.relu_mask >> lane : relu_mask_of<Real>(in.y);
                 }
                 const bool first_sweep = SWEEP == (BACKWARD ? SUMMING : MEASURING);
-                if (first_sweep && step(i) < kept_steps<Real>()) keep(in, step(i));
-                visit(in, step(i));
+                if (first_sweep && iteration(i) < kept<Real>()) keep(in, iteration(i));
+                body(in, iteration(i));
             }
         }
     }
 
     // Zeroes the lanes after the last channel of a blocked output.
     DEVICE void zero_padding(Tensor tensor) const {
-        const u32 last_lane = (1u << walk.block_shifts[tensor]) - 1;
+        const u32 last_lane = (1u << walk.blocking_shifts[tensor]) - 1;
         if (!p.to.tensors[tensor] || (walk.channels & last_lane) == 0) return;
-        const u64 first = u64(rank) * THREADS + threadIdx.x, stride = u64(walk.team) * THREADS;
-        NO_UNROLL for (u64 row = first; row < walk.positions; row += stride) {
+        const u64 first = u64(team_rank(walk)) * THREADS + threadIdx.x;
+        NO_UNROLL for (u64 row = first; row < walk.positions; row += u64(walk.team) * THREADS) {
             NO_UNROLL for (u64 channel = walk.channels; channel & last_lane; ++channel) {
-                const u64 offset = channel_offset(tensor, channel) + position_offset(tensor, row);
-                store_vector(address(tensor, offset), Vector{}, 1);
+                const u64 offset =
+                    channel_offset(walk, tensor, channel) + position_offset(walk, tensor, row);
+                store_vector(address(p, tensor, offset), Vector{}, 1);
             }
         }
     }

@@ -1,18 +1,19 @@
-//! The backend that runs our own kernel.
+//! The backend that runs our own kernels.
 
-use batchnorm_core::{Arg, Attached, Attachment, Backend, Call, Kernel, Pass, Problem};
-use batchnorm_core::{Reason, Result, Tag};
+use batchnorm_core::{Arg, Backend, Call, Filled, Invalid, Kernel, Problem, Reason, Result};
+use batchnorm_core::{Workspace, setting};
 
+use crate::abi::VECTOR_BYTES;
 use crate::compile::Compiler;
-use crate::gpu::Driver;
+use crate::device::{Driver, NAME};
+use crate::gpu::Gpu;
 use crate::launch::Launch;
-use crate::schedule::Scheduler;
-use crate::shape::{Lanes, VECTOR_BYTES};
-use crate::variant::Variant;
-use crate::{Gpu, NAME, Tuning};
+use crate::plan::{Choices, Design, Planner, Schedule, Tuning};
 
-/// Our own CUDA kernels. They take every problem on a GPU that has no mask or lengths, and keep the
-/// accuracy contract.
+/// Names the design that [`Cuda::from_env`] prefers.
+const KERNEL_VARIABLE: &str = "BATCHNORM_CUDA_KERNEL";
+
+/// Our own CUDA kernels. They take every problem on a GPU, and keep the accuracy contract.
 ///
 /// ```
 /// use batchnorm_core::Backend;
@@ -24,20 +25,41 @@ use crate::{Gpu, NAME, Tuning};
 /// ```
 #[derive(Clone, Copy, Debug, Default)]
 pub struct Cuda {
+    design: Design,
     tuning: Tuning,
 }
 
 impl Cuda {
-    /// The backend. It loads nothing until it is asked about a GPU.
+    /// The backend, with its general kernel. It loads nothing until it is asked about a GPU.
     pub fn new() -> Self {
         Self::default()
+    }
+
+    /// The backend as `BATCHNORM_CUDA_KERNEL` describes it: `general`, which is the default, or
+    /// [`pipeline`](Self::pipelined).
+    pub fn from_env() -> Result<Self> {
+        match setting(KERNEL_VARIABLE).as_deref() {
+            None | Some("general") => Ok(Self::new()),
+            Some("pipeline") => Ok(Self::new().pipelined()),
+            Some(other) => {
+                let (expected, actual) = (vec!["general", "pipeline"], other.to_owned());
+                Err(Invalid::Name { setting: KERNEL_VARIABLE, expected, actual }.into())
+            }
+        }
+    }
+
+    /// Trains on dense, aligned tensors with the pipeline, a kernel whose loads and stores overlap.
+    /// The general kernel runs the rest. The pipeline has not yet run on a real GPU.
+    #[must_use]
+    pub fn pipelined(self) -> Self {
+        Self { design: Design::Pipeline, ..self }
     }
 
     /// Plans by these numbers. Tests use it to reach every kind of schedule with small tensors.
     #[doc(hidden)]
     #[must_use]
     pub fn with_tuning(self, tuning: Tuning) -> Self {
-        Self { tuning }
+        Self { tuning, ..self }
     }
 }
 
@@ -52,54 +74,38 @@ unsafe impl Backend for Cuda {
         Ok(format!("CUDA {}.{}, NVRTC {major}.{minor}", driver / 1000, driver % 1000 / 10))
     }
 
+    fn takes_masks(&self) -> bool {
+        true
+    }
+
+    fn converts_statistics(&self) -> bool {
+        true
+    }
+
     fn kernel(&self, problem: &Problem) -> Result<Box<dyn Kernel>> {
         let gpu = Gpu::of(problem.device()).map_err(|reason| reason.from_backend(NAME))?;
-        if !["identity", "relu", "relu6", "leaky_relu", "silu"]
-            .contains(&problem.activation().name())
-        {
-            return Err(Reason::Activation(problem.activation()).from_backend(NAME));
-        }
-        let scheduler = Scheduler { problem, limits: &gpu.limits, tuning: &self.tuning };
-        let launch = |lanes: Lanes| {
-            let schedule = scheduler.best(lanes.count(problem.dtype()));
-            schedule.map(|schedule| Launch::new(gpu, problem, schedule)).transpose()
+        let planner = Planner { problem, limits: &gpu.context.limits, tuning: &self.tuning };
+        let choices = Choices::new(planner, self.design);
+        let launch = |it: Option<Schedule>| it.map(|it| Launch::new(gpu, problem, it)).transpose();
+        let kernel = CudaKernel {
+            workspace: choices.with_workspace.as_ref().map(|it| it.workspace(problem)),
+            with_workspace: launch(choices.with_workspace)?,
+            vectors: launch(choices.vectors)?,
+            elements: launch(choices.elements)?,
         };
-        let vectors = launch(Lanes::Alike)?;
-        let attachment =
-            vectors.as_ref().and_then(|launch| gates(problem, &launch.schedule.variant));
-        let gated = vectors
-            .as_ref()
-            .filter(|_| attachment.is_some())
-            .map(|it| it.with_variant(Variant { gates: true, ..it.schedule.variant }));
-        let kernel = CudaKernel { vectors, gated, elements: launch(Lanes::One)?, attachment };
-        for launch in kernel.usual().into_iter().chain(&kernel.gated) {
-            launch.function()?;
-        }
+        kernel.usual().into_iter().chain(&kernel.with_workspace).try_for_each(Launch::load)?;
         Ok(Box::new(kernel))
     }
 }
 
-/// The attachment with a byte of open lanes for each vector, where that saves reading `y`.
-fn gates(problem: &Problem, variant: &Variant) -> Option<Attachment> {
-    let (x, dtype) = (problem.x(), problem.dtype());
-    let pairs_up =
-        problem.has(Arg::Saved) && matches!(problem.pass(), Pass::Forward | Pass::Backward);
-    (pairs_up && variant.can_gate() && x.is_dense() && !x.is_empty()).then(|| Attachment {
-        bytes: x.span() / variant.lanes.count(dtype),
-        tag: Tag::of((NAME, dtype, x, problem.activation())),
-    })
-}
-
-/// A problem's launches, of which a call's addresses pick one. With no channels there are none.
+/// The launches of a problem's [`Choices`], of which a call's addresses pick one.
 #[derive(Debug)]
 struct CudaKernel {
-    /// For tensors that are aligned to vectors, if the layouts allow.
     vectors: Option<Launch>,
-    /// Likewise, for a call with the attachment.
-    gated: Option<Launch>,
-    /// For any call. Unless it is the only one, it is compiled when it is first needed.
+    with_workspace: Option<Launch>,
+    /// Unless it is the only one, it is compiled when it is first needed.
     elements: Option<Launch>,
-    attachment: Option<Attachment>,
+    workspace: Option<Workspace>,
 }
 
 impl CudaKernel {
@@ -110,30 +116,41 @@ impl CudaKernel {
 
 impl Kernel for CudaKernel {
     fn description(&self) -> String {
-        self.usual().map_or("nothing".into(), |launch| launch.schedule.to_string())
+        let best = self.with_workspace.as_ref().or(self.usual());
+        best.map_or("nothing".into(), |launch| launch.schedule.to_string())
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.vectors.iter().chain(&self.elements).map(|it| it.scratch_bytes).max().unwrap_or(0)
+        let launches = [&self.vectors, &self.with_workspace, &self.elements];
+        launches.into_iter().flatten().map(Launch::scratch_bytes).max().unwrap_or(0)
     }
 
-    fn attachment(&self) -> Option<Attachment> {
-        self.attachment
+    fn workspace(&self) -> Option<Workspace> {
+        self.workspace
     }
 
-    unsafe fn run(&self, call: &Call) -> Result<Attached> {
-        let on_vector = |arg: &Arg| call.address::<u8>(*arg).addr().is_multiple_of(VECTOR_BYTES);
-        let (launch, attached) = if !Arg::TENSORS.iter().all(on_vector) {
-            (self.elements.as_ref(), Attached::No)
-        } else if call.address::<u8>(Arg::Attachment).is_null() {
-            (self.usual(), Attached::No)
-        } else {
-            (self.gated.as_ref(), Attached::Yes)
+    unsafe fn run(&self, call: &Call) -> Result<Filled> {
+        let address = |arg| call.address::<u8>(arg).addr();
+        let has_workspace = |launch: &&Launch| {
+            let alignment = launch.schedule.variant.workspace_alignment();
+            address(Arg::Workspace) != 0 && address(Arg::Workspace).is_multiple_of(alignment)
         };
-        if let Some(launch) = launch {
-            // SAFETY: the call is for this problem and scratch, and its alignment was just checked.
-            unsafe { launch.enqueue(call, launch.params(call)) }?;
-        }
-        Ok(attached)
+        let aligned = Arg::TENSORS.iter().all(|&arg| address(arg).is_multiple_of(VECTOR_BYTES));
+        let (launch, filled) = match self.with_workspace.as_ref().filter(has_workspace) {
+            _ if !aligned => (self.elements.as_ref(), Filled::No),
+            None => (self.usual(), Filled::No),
+            launch => (launch, Filled::Yes),
+        };
+        let Some(launch) = launch else { return Ok(filled) };
+        // SAFETY: the call is for this problem and scratch, and its alignment was just checked.
+        unsafe {
+            launch.enqueue(call, |params| {
+                // Another launch's ReLU mask may not fit in it.
+                if filled == Filled::No {
+                    params.to.workspace.0 = 0;
+                }
+            })
+        }?;
+        Ok(filled)
     }
 }

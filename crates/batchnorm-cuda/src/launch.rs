@@ -1,179 +1,247 @@
-//! One launch of the kernel: its argument, its scratch, and queueing it.
+//! One launch of the kernel: its scratch, a call's addresses, and queueing it.
 
-use std::fmt;
+use std::ptr::null_mut;
 use std::sync::OnceLock;
 
-use batchnorm_core::{Access, Activation, Arg, Call, Estimator, Geometry, Momentum, Pass, Problem};
-use batchnorm_core::{Reason, Result};
-use bytemuck::Zeroable;
-use cudarc::driver::result;
+use batchnorm_core::{Arg, Call, Carver, Estimator, Momentum, Problem, Reason, Result};
+use cudarc::driver::sys::CUresult;
 
-use crate::compile::Function;
-use crate::gpu::failure;
-use crate::params::{self, ARGS, ARRIVALS_BYTES, Flag, MOST_COUNTED, PARTIAL_BYTES, Params};
-use crate::params::{THREADS, WARP, Walk};
-use crate::schedule::Schedule;
-use crate::shape::Lanes;
-use crate::variant::Variant;
-use crate::{Gpu, NAME};
+use crate::abi::{self, Addresses, LINE_BYTES, MOST_COUNTED, Params, Pointer, Validity};
+use crate::compile::Module;
+use crate::device::NAME;
+use crate::gpu::Gpu;
+use crate::plan::{Schedule, params};
+
+/// Offsets into a launch's scratch. Any part may be empty.
+#[derive(Clone, Copy, Debug)]
+struct Scratch {
+    /// A copy of the batch counter.
+    batches_before: usize,
+    validity: usize,
+    /// Each team's counter.
+    arrivals: usize,
+    /// Each team's two tables of partial sums.
+    partials: usize,
+    valid_bits: usize,
+    /// How many bytes from `validity` on must start as zeros.
+    cleared: usize,
+    bytes: usize,
+}
+
+impl Scratch {
+    fn new(problem: &Problem, schedule: &Schedule) -> Self {
+        let meeting = if schedule.is_cooperative() { schedule.teams } else { 0 };
+        let places = meeting * 2 * schedule.shape.block_channels * (schedule.team + 1);
+        let masks = usize::from(schedule.variant.masked);
+        let mut carver = Carver::new(LINE_BYTES);
+        let batches_before = carver.take(usize::from(problem.has(Arg::Batches)) * size_of::<u64>());
+        let validity = carver.take(masks * size_of::<Validity>());
+        let arrivals = carver.take(meeting * LINE_BYTES);
+        let partials = carver.take(places * 2 * size_of::<f64>());
+        let valid_bits = carver.take(masks * problem.x().values_per_channel().div_ceil(8));
+        let cleared = if schedule.variant.pipeline { valid_bits } else { partials } - validity;
+        let bytes = carver.bytes();
+        Self { batches_before, validity, arrivals, partials, valid_bits, cleared, bytes }
+    }
+}
+
+/// A variant on the GPU.
+#[derive(Clone, Copy, Debug)]
+struct Loaded {
+    module: Module,
+    /// Whether the driver expects the launch's blocks to fit, if they must all run at once.
+    fits: bool,
+}
 
 /// A scheduled launch, lacking only a call's addresses.
-///
-/// Its scratch holds the copy of the batch counter, each team's counter of arrivals, and each
-/// team's two tables of partial sums. Any part may be empty.
 #[derive(Debug)]
 pub(crate) struct Launch {
     gpu: &'static Gpu,
     pub(crate) schedule: Schedule,
-    /// Loaded on first use.
-    function: OnceLock<Function>,
     template: Params,
-    arrivals_at: usize,
-    partials_at: usize,
-    pub(crate) scratch_bytes: usize,
+    scratch: Scratch,
+    loaded: OnceLock<Loaded>,
+    /// What runs in its place once its grid has proved too large. It needs no more scratch.
+    smaller: OnceLock<Box<Launch>>,
 }
 
 impl Launch {
     pub(crate) fn new(gpu: &'static Gpu, problem: &Problem, schedule: Schedule) -> Result<Self> {
-        let Schedule { teams, team, steps, .. } = schedule;
-        if steps > MOST_COUNTED {
-            let (what, limit) = ("vectors a thread", MOST_COUNTED);
-            return Err(Reason::TooLarge { what, limit, actual: steps }.from_backend(NAME));
+        if schedule.iterations > MOST_COUNTED {
+            let (what, limit, actual) = ("vectors a thread", MOST_COUNTED, schedule.iterations);
+            return Err(Reason::TooLarge { what, limit, actual }.from_backend(NAME));
         }
-        let meeting = if schedule.is_cooperative() { teams } else { 0 };
-        let arrivals_at = if problem.has(Arg::Batches) { ARRIVALS_BYTES } else { 0 };
-        let partials_at = arrivals_at + meeting * ARRIVALS_BYTES;
-        let partials = meeting * 2 * schedule.shape.group * (team + 1);
+        let (template, scratch) = (params(problem, &schedule), Scratch::new(problem, &schedule));
         Ok(Self {
             gpu,
-            function: OnceLock::new(),
-            template: template(problem, &schedule),
-            arrivals_at,
-            partials_at,
-            scratch_bytes: partials_at + partials * PARTIAL_BYTES,
             schedule,
+            template,
+            scratch,
+            loaded: OnceLock::new(),
+            smaller: OnceLock::new(),
         })
     }
 
-    /// The same launch of another variant.
-    pub(crate) fn with_variant(&self, variant: Variant) -> Self {
-        let schedule = Schedule { variant, ..self.schedule.clone() };
-        Self { schedule, function: OnceLock::new(), ..*self }
+    pub(crate) fn scratch_bytes(&self) -> usize {
+        self.scratch.bytes
     }
 
     /// Compiles and loads the kernel, unless that is done.
+    pub(crate) fn load(&self) -> Result<()> {
+        self.loaded().map(drop)
+    }
+
     #[inline]
-    pub(crate) fn function(&self) -> Result<Function> {
-        if let Some(&function) = self.function.get() {
-            return Ok(function);
+    fn loaded(&self) -> Result<Loaded> {
+        if let Some(&loaded) = self.loaded.get() {
+            return Ok(loaded);
         }
-        let function = self.gpu.function(&self.schedule.variant)?;
-        Ok(*self.function.get_or_init(|| function))
+        let (context, schedule) = (&self.gpu.context, &self.schedule);
+        let module = self.gpu.modules.get(context, &schedule.variant)?;
+        let (_current, api, mut each) = (context.enter()?, context.api, 0);
+        let (threads, shared) = (schedule.variant.threads() as i32, schedule.shared_bytes());
+        // SAFETY: the function is loaded, and it only writes the count.
+        api.check("asking how many blocks fit", unsafe {
+            api.cuOccupancyMaxActiveBlocksPerMultiprocessor(
+                &mut each,
+                module.batchnorm,
+                threads,
+                shared,
+            )
+        })?;
+        let room = each as usize * schedule.multiprocessors;
+        let fits = !schedule.is_cooperative() || schedule.blocks() <= room;
+        Ok(*self.loaded.get_or_init(|| Loaded { module, fits }))
     }
 
-    /// The kernel's argument for a call.
-    pub(crate) fn params(&self, call: &Call) -> Params {
-        let address = |arg| call.address::<u8>(arg).expose_provenance() as u64;
-        let (mut params, scratch) = (self.template, address(Arg::Scratch));
-        params.to.args = ARGS.map(address);
-        params.to.gates = address(Arg::Attachment);
-        params.to.arrivals = scratch + self.arrivals_at as u64;
-        params.to.partials = scratch + self.partials_at as u64;
-        if let Some((momentum, estimator)) = call.update() {
-            params.weight = momentum.weight_of_new(0);
-            params.to.batches_before = if momentum == Momentum::Cumulative { scratch } else { 0 };
-            params.flags |=
-                if estimator == Estimator::Unbiased { Flag::Unbiased as u64 } else { 0 };
-        }
-        params
-    }
-
-    /// Queues the kernel on the call's stream.
+    /// Queues the kernel on the call's stream, after `adjust` has seen its argument.
+    ///
+    /// A context may have fewer multiprocessors than its GPU, as green contexts and MPS clients do.
+    /// Only a refused launch shows that. The grid is then halved until it runs, at the last as an
+    /// ordinary launch.
     ///
     /// # Safety
     ///
-    /// The addresses in `params` must be valid for the problem and the scratch of this launch, and
-    /// its tensors must be aligned to its vectors.
-    pub(crate) unsafe fn enqueue(&self, call: &Call, mut params: Params) -> Result<()> {
-        let (function, schedule) = (self.function()?.0, &self.schedule);
-        let (_current, stream) = (self.gpu.enter()?, call.stream().as_raw().cast());
-        let grid = ((schedule.teams * schedule.team) as u32, 1, 1);
-        let (block, shared) = ((THREADS as u32, 1, 1), schedule.shared_bytes() as u32);
-        let mut to = params.to;
-        let arguments = &mut [(&raw mut params).cast()];
+    /// `call` must be for the problem and the scratch of this launch, its tensors must be aligned to
+    /// the launch's vectors, and the addresses that `adjust` sets must be valid.
+    pub(crate) unsafe fn enqueue(&self, call: &Call, adjust: impl Fn(&mut Params)) -> Result<()> {
+        let (_current, mut launch) = (self.gpu.enter()?, self);
+        loop {
+            if launch.smaller.get().is_none() && launch.loaded()?.fits {
+                let mut params = launch.params(call);
+                adjust(&mut params);
+                // SAFETY: the caller vouches for the call, which suits the smaller launches too.
+                let status = unsafe { launch.try_enqueue(call, params) }?;
+                let too_large = status == CUresult::CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE;
+                if !(too_large && launch.schedule.is_cooperative()) {
+                    return self.gpu.context.api.check("launching the kernel", status);
+                }
+            }
+            launch = match launch.smaller.get() {
+                Some(smaller) => smaller,
+                None => {
+                    let smaller = Self::new(self.gpu, call.problem(), launch.schedule.halved())?;
+                    launch.smaller.get_or_init(|| Box::new(smaller))
+                }
+            };
+        }
+    }
+
+    /// Returns the status of the last launch. All before it touches only scratch.
+    unsafe fn try_enqueue(&self, call: &Call, mut params: Params) -> Result<CUresult> {
+        let (context, schedule, module) =
+            (&self.gpu.context, &self.schedule, self.loaded()?.module);
+        let (api, to, stream) = (context.api, params.to, call.stream().as_raw().cast());
+        let (blocks, threads) = (schedule.blocks() as u32, schedule.variant.threads() as u32);
+        let shared = schedule.shared_bytes() as u32;
+        let mut arguments = [(&raw mut params).cast()];
+        let arguments = arguments.as_mut_ptr();
         // SAFETY: the caller vouches for the addresses, and the driver copies the argument.
-        let mut queue = || unsafe {
-            if to.batches_before != 0 {
-                let counter = *to.arg(Arg::Batches);
-                result::memcpy_dtod_async(to.batches_before, counter, size_of::<u64>(), stream)?;
+        unsafe {
+            let ordinary = |function, blocks, shared| {
+                api.cuLaunchKernel(
+                    function,
+                    blocks,
+                    1,
+                    1,
+                    threads,
+                    1,
+                    1,
+                    shared,
+                    stream,
+                    arguments,
+                    null_mut(),
+                )
+            };
+            if to.batches_before.0 != 0 {
+                context.copy(to.batches_before.0, to.batches.0, size_of::<u64>(), call.stream())?;
             }
-            if !schedule.is_cooperative() {
-                return result::launch_kernel(function, grid, block, shared, stream, arguments);
+            if self.scratch.cleared > 0 {
+                context.clear(to.validity.0, self.scratch.cleared, call.stream())?;
             }
-            result::memset_d8_async(to.arrivals, 0, self.partials_at - self.arrivals_at, stream)?;
-            result::launch_cooperative_kernel(function, grid, block, shared, stream, arguments)
+            if schedule.variant.masked {
+                let bytes = call.problem().x().values_per_channel().div_ceil(8);
+                let blocks = bytes.div_ceil(threads as usize).max(1) as u32;
+                api.check("packing the mask", ordinary(module.pack_mask, blocks, 0))?;
+            }
+            Ok(match schedule.is_cooperative() {
+                true => api.cuLaunchCooperativeKernel(
+                    module.batchnorm,
+                    blocks,
+                    1,
+                    1,
+                    threads,
+                    1,
+                    1,
+                    shared,
+                    stream,
+                    arguments,
+                ),
+                false => ordinary(module.batchnorm, blocks, shared),
+            })
+        }
+    }
+
+    /// The kernel's argument for a call.
+    fn params(&self, call: &Call) -> Params {
+        fn of<T>(call: &Call, arg: Arg) -> Pointer<T> {
+            Pointer::new(call.address::<u8>(arg).expose_provenance() as u64)
+        }
+        fn within<T>(call: &Call, offset: usize) -> Pointer<T> {
+            Pointer::new(of::<T>(call, Arg::Scratch).0 + offset as u64)
+        }
+        let (mut params, scratch) = (self.template, &self.scratch);
+        params.to = Addresses {
+            tensors: Arg::TENSORS.map(|arg| of(call, arg)),
+            scale: of(call, Arg::Scale),
+            shift: of(call, Arg::Shift),
+            mean: of(call, Arg::Mean),
+            variance: of(call, Arg::Variance),
+            inverse_deviation: of(call, Arg::InverseDeviation),
+            saved: of(call, Arg::Saved),
+            moments: of(call, Arg::Moments),
+            sums: of(call, Arg::GradSums),
+            dscale: of(call, Arg::DScale),
+            dshift: of(call, Arg::DShift),
+            running: [Arg::RunningMean, Arg::RunningVariance].map(|arg| of(call, arg)),
+            updated: [Arg::UpdatedMean, Arg::UpdatedVariance].map(|arg| of(call, arg)),
+            batches: of(call, Arg::Batches),
+            mask: of(call, Arg::Mask),
+            lengths: of(call, Arg::Lengths),
+            workspace: of(call, Arg::Workspace),
+            batches_before: Pointer::new(0),
+            validity: within(call, scratch.validity),
+            arrivals: within(call, scratch.arrivals),
+            partials: within(call, scratch.partials),
+            valid_bits: within(call, scratch.valid_bits),
         };
-        queue().map_err(failure("launching the kernel"))
-    }
-}
-
-fn template(problem: &Problem, schedule: &Schedule) -> Params {
-    let adds = |arg| problem.access(arg) == Some(Access::Accumulate);
-    let flags = [
-        (Flag::Frozen, problem.pass() == Pass::FrozenBackward),
-        (Flag::AddToDx, adds(Arg::Dx)),
-        (Flag::AddToDResidual, adds(Arg::DResidual)),
-        (Flag::AddToDScale, adds(Arg::DScale)),
-        (Flag::AddToDShift, adds(Arg::DShift)),
-        (Flag::TwoStages, schedule.two_stages),
-    ];
-    let count = problem.x().values_per_channel();
-    Params {
-        count: count as f64,
-        shrink: 1.0 / count.next_power_of_two() as f64,
-        epsilon: problem.epsilon(),
-        slope: if let Activation::LeakyRelu { slope } = problem.activation() { slope } else { 0.0 },
-        flags: flags.into_iter().filter(|&(_, set)| set).map(|(flag, _)| flag as u64).sum(),
-        walk: walk(problem, schedule),
-        ..Params::zeroed()
-    }
-}
-
-fn walk(problem: &Problem, schedule: &Schedule) -> Walk {
-    let (shape, geometry) = (&schedule.shape, Geometry::new(problem, Arg::X));
-    let mut axes = [params::Axis::zeroed(); _];
-    for (packed, axis) in axes.iter_mut().zip(&shape.axes) {
-        *packed = params::Axis::new(axis, if shape.uniform { 32 } else { 64 });
-    }
-    Walk {
-        channels: problem.channels() as u64,
-        groups: schedule.groups as u64,
-        positions: shape.positions() as u64,
-        group: shape.group as u32,
-        span: shape.span as u32,
-        width: shape.width as u32,
-        rows: shape.rows() as u32,
-        crew: 1 << (THREADS / shape.group).min(WARP).ilog2(),
-        team: schedule.team as u32,
-        teams: schedule.teams as u32,
-        steps: schedule.steps as u32,
-        kept_steps: schedule.kept_steps as u32,
-        axis_count: shape.axes.len() as u32,
-        slots_at: schedule.slots_at as u32,
-        stash_at: schedule.stash_at as u32,
-        channel_strides: Arg::TENSORS.map(|arg| geometry.channel_axis(arg).stride as u64),
-        block_shifts: Arg::TENSORS.map(|arg| geometry.channel_axis(arg).block.ilog2()),
-        axes,
-    }
-}
-
-/// For example `planar vectors, 64 groups of 1, 8 teams of 33, 24 steps, 22 kept`.
-impl fmt::Display for Schedule {
-    fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
-        let Self { shape, groups, teams, team, steps, kept_steps, .. } = self;
-        let family = if shape.group == 1 { "planar" } else { "interleaved" };
-        let unit = if shape.lanes == Lanes::One { "elements" } else { "vectors" };
-        write!(f, "{family} {unit}, {groups} groups of {}, {teams} teams of {team}", shape.group)?;
-        write!(f, ", {steps} steps, {kept_steps} kept")
+        if let Some((momentum, estimator)) = call.update() {
+            params.weight = momentum.weight_of_new(0);
+            if momentum == Momentum::Cumulative {
+                params.to.batches_before = within(call, scratch.batches_before);
+            }
+            params.flags |= if estimator == Estimator::Unbiased { abi::UNBIASED } else { 0 };
+        }
+        params
     }
 }

@@ -5,34 +5,33 @@
 //! which compiles each variant of the kernel when a plan first needs it. Where either is missing,
 //! [`Cuda`] refuses every problem and says why.
 //!
-//! There is one kernel, in `kernels/`. Planning a problem chooses a *shape* (how threads lie over a
-//! group of channels), a *schedule* (how many blocks share a group, and what stays on chip) and a
-//! *variant* (what is compiled in).
+//! Each module uses only those above it:
 //!
-//! | To add | Change |
+//! | Module | Its job |
 //! |---|---|
-//! | An activation | `variant.rs`, the enum in `params.cuh`, the end of `elements.cuh`, and `g` in `steps.cuh` |
-//! | An element type | `variant.rs`, the enum in `params.cuh`, and the conversions in `elements.cuh` |
+//! | `abi` | The kernel's argument and constants, from which `kernels/generated.cuh` is made |
+//! | `plan` | Chooses a *shape* (how threads lie over a block of channels), a *schedule* (how many thread blocks share it, and what stays on chip) and a *variant* (what is compiled in). It is safe, and needs no GPU |
+//! | `device` | NVIDIA's driver, a GPU's context, and its memory |
+//! | `compile` | From a variant to a loaded kernel, through NVRTC and a cache on disk |
+//! | `gpu`, `launch` | A GPU with all that it keeps, and queueing one launch on it |
+//! | `backend`, `vendor` | [`Cuda`], and what a backend on a vendor's library shares with it |
+//!
+//! To add an activation, give it a formula in `kernels/activations.cuh`. After that, or any change
+//! to `abi`, run this crate's tests with `UPDATE_EXPECT=1`, which rewrites `kernels/generated.cuh`.
 
+mod abi;
 mod backend;
-mod buffer;
 mod compile;
+mod device;
+#[cfg(test)]
+mod generate;
 mod gpu;
 mod launch;
-mod library;
-mod params;
-mod schedule;
-mod scratch;
-mod shape;
-mod tuning;
-mod variant;
+mod plan;
 pub mod vendor;
 
 pub use backend::Cuda;
-pub use buffer::DeviceBuffer;
-pub use gpu::{Current, Gpu};
+pub use device::{Current, DeviceBuffer};
+pub use gpu::Gpu;
 #[doc(hidden)]
-pub use tuning::Tuning;
-
-/// The name that selects [`Cuda`].
-const NAME: &str = "cuda";
+pub use plan::{PipelineTuning, Tuning};

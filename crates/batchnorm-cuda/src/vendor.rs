@@ -1,14 +1,12 @@
 //! What a backend on a vendor's library takes from this crate.
 
-use batchnorm_core::{Arg, Call, Pass, Problem, Result};
+use batchnorm_core::{Arg, Call, Pass, Problem, Result, Stream};
 
+use crate::abi::{GIVEN_IS_UNBIASED, Pointer};
+pub use crate::device::library::{Files, Library};
+use crate::gpu::Gpu;
 use crate::launch::Launch;
-pub use crate::library::open_libraries;
-use crate::params::Flag;
-use crate::schedule::Scheduler;
-use crate::shape::Shape;
-use crate::variant::{ActivationKind, Variant};
-use crate::{Gpu, Tuning};
+use crate::plan::{Planner, Tuning, channels_only};
 
 /// Where a vendor's forward kernel left a batch's statistics: per-channel arrays on the GPU.
 #[derive(Clone, Copy, Debug)]
@@ -25,26 +23,18 @@ pub struct Measured {
 pub struct Recorder(Launch);
 
 impl Recorder {
-    /// A recorder for a forward problem on `gpu`, with at least one channel.
+    /// A recorder for a forward problem on `gpu`, with at least one channel and no mask.
     pub fn new(gpu: &'static Gpu, problem: &Problem) -> Result<Self> {
         assert!(problem.pass() == Pass::Forward && problem.channels() > 0);
-        let shape = Shape::channels_only(problem);
-        let variant = Variant::new(problem, &shape);
-        let variant = Variant {
-            reduces: false,
-            activation: ActivationKind::Identity,
-            residual: false,
-            ..variant
-        };
-        let scheduler = Scheduler { problem, limits: &gpu.limits, tuning: &Tuning::default() };
-        let launch = Launch::new(gpu, problem, scheduler.alone(shape, variant))?;
-        launch.function()?;
+        let planner = Planner { problem, limits: &gpu.context.limits, tuning: &Tuning::default() };
+        let launch = Launch::new(gpu, problem, channels_only(planner))?;
+        launch.load()?;
         Ok(Self(launch))
     }
 
     /// How many bytes it uses at the start of a call's scratch.
     pub fn scratch_bytes(&self) -> usize {
-        self.0.scratch_bytes
+        self.0.scratch_bytes()
     }
 
     /// Queues the work on the call's stream.
@@ -54,41 +44,46 @@ impl Recorder {
     /// `call` must be for this recorder's problem, with its scratch, and `measured` must hold a
     /// parameter per channel by the time that the stream gets there.
     pub unsafe fn run(&self, call: &Call, measured: Measured) -> Result<()> {
-        let mut params = self.0.params(call);
-        *params.to.arg(Arg::Y) = 0;
-        *params.to.arg(Arg::Mean) = measured.mean.expose_provenance() as u64;
-        *params.to.arg(Arg::Variance) = measured.unbiased_variance.expose_provenance() as u64;
-        params.flags |= Flag::GivenIsUnbiased as u64;
         // SAFETY: the caller vouches for the addresses, and no tensor is touched.
-        unsafe { self.0.enqueue(call, params) }
+        unsafe {
+            self.0.enqueue(call, |params| {
+                params.to.tensors[Arg::Y as usize] = Pointer::new(0);
+                params.to.mean = Pointer::new(address(measured.mean));
+                params.to.variance = Pointer::new(address(measured.unbiased_variance));
+                params.flags |= GIVEN_IS_UNBIASED;
+            })
+        }
     }
 }
 
-/// Our kernel for a call whose addresses do not suit the vendor's. A plan cannot refuse those,
-/// because it is made without them. It goes an element at a time, and is compiled when first run.
-#[derive(Debug)]
-pub struct Unaligned(Launch);
+/// Queues the zeroing of some bytes.
+///
+/// # Safety
+///
+/// They must be writable memory of `gpu`.
+pub unsafe fn clear(gpu: &Gpu, to: *mut u8, bytes: usize, stream: Stream) -> Result<()> {
+    let _current = gpu.enter()?;
+    // SAFETY: the caller vouches for the bytes.
+    unsafe { gpu.context.clear(address(to), bytes, stream) }
+}
 
-impl Unaligned {
-    /// The kernel for a problem on `gpu`, with at least one channel and no mask or lengths.
-    pub fn new(gpu: &'static Gpu, problem: &Problem) -> Result<Self> {
-        let scheduler = Scheduler { problem, limits: &gpu.limits, tuning: &Tuning::default() };
-        let schedule = scheduler.best(1).expect("any channel can go an element at a time");
-        Launch::new(gpu, problem, schedule).map(Self)
-    }
+/// Queues a copy.
+///
+/// # Safety
+///
+/// Both ranges must be memory of `gpu`, and apart. The first must be writable.
+pub unsafe fn copy(
+    gpu: &Gpu,
+    to: *mut u8,
+    from: *const u8,
+    bytes: usize,
+    stream: Stream,
+) -> Result<()> {
+    let _current = gpu.enter()?;
+    // SAFETY: the caller vouches for the ranges.
+    unsafe { gpu.context.copy(address(to), address(from), bytes, stream) }
+}
 
-    /// How many bytes it uses at the start of a call's scratch.
-    pub fn scratch_bytes(&self) -> usize {
-        self.0.scratch_bytes
-    }
-
-    /// Queues the whole call on its stream, and leaves any attachment alone.
-    ///
-    /// # Safety
-    ///
-    /// `call` must be for this kernel's problem, with its scratch.
-    pub unsafe fn run(&self, call: &Call) -> Result<()> {
-        // SAFETY: the caller vouches for the addresses, and elements are always aligned.
-        unsafe { self.0.enqueue(call, self.0.params(call)) }
-    }
+fn address(pointer: *const u8) -> u64 {
+    pointer.expose_provenance() as u64
 }

@@ -3,11 +3,10 @@
 use std::ffi::c_void;
 
 use batchnorm_core::{Access, Arg, Call, DType};
-use cudarc::cudnn::sys;
 
 use crate::descriptors::Descriptors;
 use crate::form::Epilogue;
-use crate::library::{Failure, Handle, check};
+use crate::library::{Failure, Handle};
 
 pub(crate) type Address = *mut c_void;
 
@@ -48,7 +47,7 @@ pub(crate) struct Gradients {
     pub(crate) dscale: Address,
     pub(crate) dshift: Address,
     /// Where the plain route puts `dy` after the ReLU.
-    pub(crate) gated: Address,
+    pub(crate) masked_dy: Address,
 }
 
 /// A handle with a plan's descriptors.
@@ -59,11 +58,12 @@ pub(crate) struct Calls<'a> {
 
 impl Calls<'_> {
     pub(crate) fn forward_spaces(&self) -> Result<Spaces<usize>, Failure> {
+        let api = self.handle.api;
         let (d, mut work) = (self.descriptors, 0);
         let (mode, ops) = (d.form.mode.raw(), d.form.epilogue.raw());
         // SAFETY: it reads live descriptors, and writes the size.
-        check(unsafe {
-            sys::cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(
+        api.check(unsafe {
+            api.cudnnGetBatchNormalizationForwardTrainingExWorkspaceSize(
                 self.handle.raw,
                 mode,
                 ops,
@@ -79,11 +79,12 @@ impl Calls<'_> {
     }
 
     pub(crate) fn backward_spaces(&self) -> Result<Spaces<usize>, Failure> {
+        let api = self.handle.api;
         let (d, mut work) = (self.descriptors, 0);
         let (mode, ops) = (d.form.mode.raw(), d.form.epilogue.raw());
         // SAFETY: it reads live descriptors, and writes the size.
-        check(unsafe {
-            sys::cudnnGetBatchNormalizationBackwardExWorkspaceSize(
+        api.check(unsafe {
+            api.cudnnGetBatchNormalizationBackwardExWorkspaceSize(
                 self.handle.raw,
                 mode,
                 ops,
@@ -101,11 +102,12 @@ impl Calls<'_> {
     }
 
     fn reserve_bytes(&self) -> Result<usize, Failure> {
+        let api = self.handle.api;
         let (d, mut bytes) = (self.descriptors, 0);
         let (mode, ops) = (d.form.mode.raw(), d.form.epilogue.raw());
         // SAFETY: it reads live descriptors, and writes the size.
-        check(unsafe {
-            sys::cudnnGetBatchNormalizationTrainingExReserveSpaceSize(
+        api.check(unsafe {
+            api.cudnnGetBatchNormalizationTrainingExReserveSpaceSize(
                 self.handle.raw,
                 mode,
                 ops,
@@ -131,10 +133,11 @@ impl Calls<'_> {
     /// `call` must be an inference call of the descriptors' form.
     #[rustfmt::skip]
     pub(crate) unsafe fn inference(&self, call: &Call) -> Result<(), Failure> {
+        let api = self.handle.api;
         let (d, at, [one, zero]) = (self.descriptors, |arg| call.address(arg), self.factors(None));
         // SAFETY: the caller vouches for the addresses.
-        check(unsafe {
-            sys::cudnnBatchNormalizationForwardInference(
+        api.check(unsafe {
+            api.cudnnBatchNormalizationForwardInference(
                 self.handle.raw, d.form.mode.plain(), one, zero, d.tensor, at(Arg::X), d.tensor,
                 at(Arg::Y), d.params, at(Arg::Scale), at(Arg::Shift), at(Arg::Mean),
                 at(Arg::Variance), call.problem().epsilon(),
@@ -153,30 +156,31 @@ impl Calls<'_> {
         route: Route,
         to: Statistics,
     ) -> Result<(), Failure> {
+        let api = self.handle.api;
         let (d, at, [one, zero]) = (self.descriptors, |arg| call.address(arg), self.factors(None));
         let (handle, epsilon, y) = (self.handle.raw, call.problem().epsilon(), at(Arg::Y));
         // SAFETY: the caller vouches for the addresses.
         unsafe {
             if let Route::Extended(Spaces { work, reserve }) = route {
-                return check(sys::cudnnBatchNormalizationForwardTrainingEx(
+                return api.check(api.cudnnBatchNormalizationForwardTrainingEx(
                     handle, d.form.mode.raw(), d.form.epilogue.raw(), one, zero, d.tensor,
                     at(Arg::X), d.addend(), at(Arg::Residual), d.tensor, y, d.params,
                     at(Arg::Scale), at(Arg::Shift), 1.0, to.running[0], to.running[1], epsilon,
                     to.saved[0], to.saved[1], d.relu, work.0, work.1, reserve.0, reserve.1,
                 ));
             }
-            check(sys::cudnnBatchNormalizationForwardTraining(
+            api.check(api.cudnnBatchNormalizationForwardTraining(
                 handle, d.form.mode.plain(), one, zero, d.tensor, at(Arg::X), d.tensor, y, d.params,
                 at(Arg::Scale), at(Arg::Shift), 1.0, to.running[0], to.running[1], epsilon,
                 to.saved[0], to.saved[1],
             ))?;
             if d.form.epilogue == Epilogue::AddRelu {
-                check(sys::cudnnAddTensor(
+                api.check(api.cudnnAddTensor(
                     handle, one, d.tensor, at(Arg::Residual), one, d.tensor, y,
                 ))?;
             }
             if d.form.epilogue != Epilogue::None {
-                check(sys::cudnnActivationForward(
+                api.check(api.cudnnActivationForward(
                     handle, d.relu, one, d.tensor, y, zero, d.tensor, y,
                 ))?;
             }
@@ -194,6 +198,7 @@ impl Calls<'_> {
         route: Route,
         with: Gradients,
     ) -> Result<(), Failure> {
+        let api = self.handle.api;
         let (d, at, problem) = (self.descriptors, |arg| call.address(arg), call.problem());
         let (handle, y, mut dy) = (self.handle.raw, at(Arg::Y), at(Arg::Dy));
         let [one, zero] = self.factors(None);
@@ -203,7 +208,7 @@ impl Calls<'_> {
         // SAFETY: the caller vouches for the addresses.
         unsafe {
             if let Route::Extended(Spaces { work, reserve }) = route {
-                return check(sys::cudnnBatchNormalizationBackwardEx(
+                return api.check(api.cudnnBatchNormalizationBackwardEx(
                     handle, d.form.mode.raw(), d.form.epilogue.raw(), one, old_dx, one, old_params,
                     d.tensor, at(Arg::X), d.output(), y, d.tensor, dy, d.addend(),
                     at(Arg::DResidual), d.tensor, at(Arg::Dx), d.params, at(Arg::Scale), with.shift,
@@ -213,13 +218,13 @@ impl Calls<'_> {
             }
             if d.form.epilogue != Epilogue::None {
                 // A ReLU's input is positive where its output is, so `y` can stand for both.
-                check(sys::cudnnActivationBackward(
+                api.check(api.cudnnActivationBackward(
                     handle, d.relu, one, d.tensor, y, d.tensor, dy, d.tensor, y, zero, d.tensor,
-                    with.gated,
+                    with.masked_dy,
                 ))?;
-                dy = with.gated;
+                dy = with.masked_dy;
             }
-            check(sys::cudnnBatchNormalizationBackward(
+            api.check(api.cudnnBatchNormalizationBackward(
                 handle, d.form.mode.plain(), one, old_dx, one, old_params, d.tensor, at(Arg::X),
                 d.tensor, dy, d.tensor, at(Arg::Dx), d.params, at(Arg::Scale), with.dscale,
                 with.dshift, problem.epsilon(), with.saved[0], with.saved[1],

@@ -1,48 +1,49 @@
 //! A form's descriptors, made once for a plan.
 
+use std::ffi::c_int;
 use std::ptr::null_mut;
 
 use batchnorm_core::{DType, Format};
-use cudarc::cudnn::sys::{self, cudnnBatchNormMode_t as RawMode, cudnnDataType_t as DataType};
 
+use crate::api::{self, Api};
 use crate::form::{Epilogue, Form, Mode};
-use crate::library::{Failure, check};
+use crate::library::Failure;
 
 impl Mode {
-    pub(crate) fn raw(self) -> RawMode {
+    pub(crate) fn raw(self) -> c_int {
         match self {
-            Self::PerActivation => RawMode::CUDNN_BATCHNORM_PER_ACTIVATION,
-            Self::Spatial => RawMode::CUDNN_BATCHNORM_SPATIAL,
-            Self::Persistent => RawMode::CUDNN_BATCHNORM_SPATIAL_PERSISTENT,
+            Self::PerActivation => api::BATCHNORM_PER_ACTIVATION,
+            Self::Spatial => api::BATCHNORM_SPATIAL,
+            Self::Persistent => api::BATCHNORM_SPATIAL_PERSISTENT,
         }
     }
 
     /// The mode for inference, and for training with no workspace.
-    pub(crate) fn plain(self) -> RawMode {
+    pub(crate) fn plain(self) -> c_int {
         if self == Self::Persistent { Self::Spatial } else { self }.raw()
     }
 }
 
 impl Epilogue {
-    pub(crate) fn raw(self) -> sys::cudnnBatchNormOps_t {
-        use sys::cudnnBatchNormOps_t::*;
+    pub(crate) fn raw(self) -> c_int {
         match self {
-            Self::None => CUDNN_BATCHNORM_OPS_BN,
-            Self::Relu => CUDNN_BATCHNORM_OPS_BN_ACTIVATION,
-            Self::AddRelu => CUDNN_BATCHNORM_OPS_BN_ADD_ACTIVATION,
+            Self::None => api::OPS_BN,
+            Self::Relu => api::OPS_BN_ACTIVATION,
+            Self::AddRelu => api::OPS_BN_ADD_ACTIVATION,
         }
     }
 }
 
 #[derive(Debug)]
 pub(crate) struct Descriptors {
+    api: &'static Api,
     pub(crate) form: Form,
     /// Of every tensor.
-    pub(crate) tensor: sys::cudnnTensorDescriptor_t,
+    pub(crate) tensor: api::Tensor,
     /// Of every per-channel array.
-    pub(crate) params: sys::cudnnTensorDescriptor_t,
+    pub(crate) params: api::Tensor,
     /// Null with no epilogue.
-    pub(crate) relu: sys::cudnnActivationDescriptor_t,
+    pub(crate) relu: api::Activation,
 }
 
 // SAFETY: descriptors are host data, which calls only read.
@@ -51,43 +52,42 @@ unsafe impl Send for Descriptors {}
 unsafe impl Sync for Descriptors {}
 
 impl Descriptors {
-    /// cuDNN must be loaded.
-    pub(crate) fn new(form: Form) -> Result<Self, Failure> {
+    pub(crate) fn new(api: &'static Api, form: Form) -> Result<Self, Failure> {
         let data_type = match form.dtype {
-            DType::F32 => DataType::CUDNN_DATA_FLOAT,
-            DType::F64 => DataType::CUDNN_DATA_DOUBLE,
-            DType::F16 => DataType::CUDNN_DATA_HALF,
-            DType::BF16 => DataType::CUDNN_DATA_BFLOAT16,
+            DType::F32 => api::DATA_FLOAT,
+            DType::F64 => api::DATA_DOUBLE,
+            DType::F16 => api::DATA_HALF,
+            DType::BF16 => api::DATA_BFLOAT16,
         };
         let format = match form.format {
-            Format::ChannelsLast => sys::cudnnTensorFormat_t::CUDNN_TENSOR_NHWC,
-            _ => sys::cudnnTensorFormat_t::CUDNN_TENSOR_NCHW,
+            Format::ChannelsLast => api::TENSOR_NHWC,
+            _ => api::TENSOR_NCHW,
         };
         let [n, c, h, w] = form.dims;
-        let mut it = Self { form, tensor: null_mut(), params: null_mut(), relu: null_mut() };
+        let mut it = Self { api, form, tensor: null_mut(), params: null_mut(), relu: null_mut() };
         // SAFETY: each descriptor is created before it is set.
         unsafe {
-            check(sys::cudnnCreateTensorDescriptor(&mut it.tensor))?;
-            check(sys::cudnnSetTensor4dDescriptor(it.tensor, format, data_type, n, c, h, w))?;
-            check(sys::cudnnCreateTensorDescriptor(&mut it.params))?;
-            check(sys::cudnnDeriveBNTensorDescriptor(it.params, it.tensor, form.mode.raw()))?;
+            api.check(api.cudnnCreateTensorDescriptor(&mut it.tensor))?;
+            api.check(api.cudnnSetTensor4dDescriptor(it.tensor, format, data_type, n, c, h, w))?;
+            api.check(api.cudnnCreateTensorDescriptor(&mut it.params))?;
+            api.check(api.cudnnDeriveBNTensorDescriptor(it.params, it.tensor, form.mode.raw()))?;
             if form.epilogue != Epilogue::None {
-                let relu = sys::cudnnActivationMode_t::CUDNN_ACTIVATION_RELU;
-                let keep_nan = sys::cudnnNanPropagation_t::CUDNN_PROPAGATE_NAN;
-                check(sys::cudnnCreateActivationDescriptor(&mut it.relu))?;
-                check(sys::cudnnSetActivationDescriptor(it.relu, relu, keep_nan, 0.0))?;
+                let relu = api::ACTIVATION_RELU;
+                let keep_nan = api::PROPAGATE_NAN;
+                api.check(api.cudnnCreateActivationDescriptor(&mut it.relu))?;
+                api.check(api.cudnnSetActivationDescriptor(it.relu, relu, keep_nan, 0.0))?;
             }
         }
         Ok(it)
     }
 
     /// Of the residual and its gradient, or null.
-    pub(crate) fn addend(&self) -> sys::cudnnTensorDescriptor_t {
+    pub(crate) fn addend(&self) -> api::Tensor {
         if self.form.epilogue == Epilogue::AddRelu { self.tensor } else { null_mut() }
     }
 
     /// Of `y` in backward, or null.
-    pub(crate) fn output(&self) -> sys::cudnnTensorDescriptor_t {
+    pub(crate) fn output(&self) -> api::Tensor {
         if self.form.epilogue == Epilogue::None { null_mut() } else { self.tensor }
     }
 }
@@ -97,10 +97,10 @@ impl Drop for Descriptors {
         // SAFETY: they are ours, and queued work holds no reference to them.
         unsafe {
             for tensor in [self.tensor, self.params].into_iter().filter(|it| !it.is_null()) {
-                sys::cudnnDestroyTensorDescriptor(tensor);
+                self.api.cudnnDestroyTensorDescriptor(tensor);
             }
             if !self.relu.is_null() {
-                sys::cudnnDestroyActivationDescriptor(self.relu);
+                self.api.cudnnDestroyActivationDescriptor(self.relu);
             }
         }
     }
@@ -130,25 +130,28 @@ mod tests {
     }
 
     /// The element type, dimensions and strides that cuDNN holds.
-    fn read_back(descriptor: sys::cudnnTensorDescriptor_t) -> (DataType, [usize; 4], [usize; 4]) {
-        let (mut data_type, mut rank) = (DataType::CUDNN_DATA_INT8, 0);
-        let (mut dims, mut strides) = ([0; 4], [0; 4]);
-        // SAFETY: the arrays hold the four dimensions that are asked for.
+    fn read_back(descriptor: api::Tensor) -> (c_int, [usize; 4], [usize; 4]) {
+        type To = *mut c_int;
+        type Get = unsafe extern "C" fn(api::Tensor, c_int, To, To, To, To) -> api::Status;
+        let (mut data_type, mut rank, mut dims, mut strides) = (-1, 0, [0; 4], [0; 4]);
+        // SAFETY: that is its signature, and the arrays hold the four dimensions that are asked for.
         let status = unsafe {
-            let (dims, strides) = (dims.as_mut_ptr(), strides.as_mut_ptr());
-            sys::cudnnGetTensorNdDescriptor(descriptor, 4, &mut data_type, &mut rank, dims, strides)
+            let get: Get = api::library().unwrap().function("cudnnGetTensorNdDescriptor").unwrap();
+            get(descriptor, 4, &mut data_type, &mut rank, dims.as_mut_ptr(), strides.as_mut_ptr())
         };
-        check(status).unwrap();
+        assert_eq!(status, api::SUCCESS);
         (data_type, dims.map(|it| it as usize), strides.map(|it| it as usize))
     }
 
     #[test]
     fn the_real_library_reads_each_layout_as_we_do() {
-        if let Err(reason) = crate::library::version() {
+        let loaded = crate::library::api();
+        let Ok(api) = loaded else {
+            let reason = loaded.unwrap_err();
             assert!(batchnorm_core::setting("BATCHNORM_CUDA_PATH").is_none(), "{reason}");
             let _ = writeln!(std::io::stderr(), "skipped checking descriptors: cudnn {reason}");
             return;
-        }
+        };
         let shapes: [&[usize]; 6] = [
             &[5, 4],
             &[5, 4, 7],
@@ -162,7 +165,8 @@ mod tests {
             for layout in [Layout::channels_first(dims), Layout::channels_last(dims)] {
                 let layout = layout.unwrap();
                 let ours =
-                    Descriptors::new(form(&layout, dtype, Activation::Identity).unwrap()).unwrap();
+                    Descriptors::new(api, form(&layout, dtype, Activation::Identity).unwrap())
+                        .unwrap();
                 let (_, sizes, strides) = read_back(ours.tensor);
                 assert_eq!(sizes.iter().product::<usize>(), layout.len());
                 for (theirs, axis) in [(0, 0), (1, 1), (3, dims.len() - 1)] {
@@ -170,10 +174,10 @@ mod tests {
                 }
                 let (param_type, sizes, _) = read_back(ours.params);
                 assert_eq!(sizes, [1, dims[1], 1, 1]);
-                assert_eq!(param_type == DataType::CUDNN_DATA_DOUBLE, dtype == DType::F64);
-                assert_eq!(param_type == DataType::CUDNN_DATA_FLOAT, dtype != DType::F64);
+                assert_eq!(param_type == api::DATA_DOUBLE, dtype == DType::F64);
+                assert_eq!(param_type == api::DATA_FLOAT, dtype != DType::F64);
                 let with_relu = form(&layout, dtype, Activation::Relu);
-                fused += with_relu.map(|form| Descriptors::new(form).unwrap()).iter().count();
+                fused += with_relu.map(|form| Descriptors::new(api, form).unwrap()).iter().count();
             }
         }
         assert_eq!(fused, 4);

@@ -2,17 +2,16 @@
 
 use std::ptr::null_mut;
 
-use batchnorm_core::{Access, Arg, Attached, Attachment, Call, Error, Kernel, Pass, Problem};
-use batchnorm_core::{Result, SCRATCH_ALIGN, SavedArray, Tag};
+use batchnorm_core::{Access, Arg, Call, Carver, Error, Filled, Kernel, Pass, Problem, Reason};
+use batchnorm_core::{Result, SCRATCH_ALIGN, SavedArray, Tag, Workspace};
 use batchnorm_cuda::Gpu;
-use batchnorm_cuda::vendor::{Measured, Recorder, Unaligned};
-use cudarc::driver::{DriverError, result};
+use batchnorm_cuda::vendor::{self, Measured, Recorder};
 
-use crate::NAME;
+use crate::api::Api;
 use crate::calls::{Address, Calls, Gradients, Route, Spaces, Statistics};
 use crate::descriptors::Descriptors;
 use crate::form::{Epilogue, Form, Mode};
-use crate::library::{Failure, Handle};
+use crate::library::{Failure, Handle, NAME};
 
 /// The widest load of cuDNN's kernels. It does not check their addresses, and a misaligned access
 /// ends all work in the context.
@@ -28,29 +27,34 @@ struct Scratch {
     /// Four per-channel arrays, in a row.
     arrays: [usize; 4],
     work: usize,
-    /// Forward's reserve, if the call has no attachment; or the plain backward's gated `dy`.
+    /// Forward's reserve, if the call has no workspace; or the plain backward's `dy` behind the ReLU.
     spare: usize,
     end: usize,
 }
 
 #[derive(Debug)]
 pub(crate) struct CudnnKernel {
+    api: &'static Api,
     gpu: &'static Gpu,
     descriptors: Descriptors,
     spaces: Spaces<usize>,
     scratch: Scratch,
     /// For a forward call whose statistics are wanted.
     recorder: Option<Recorder>,
-    unaligned: Unaligned,
     /// cuDNN's reserve, then a copy of the shift, which backward is not given.
-    attachment: Option<Attachment>,
+    workspace: Option<Workspace>,
     array_bytes: usize,
 }
 
 impl CudnnKernel {
-    pub(crate) fn new(gpu: &'static Gpu, problem: &Problem, form: Form) -> Result<Self> {
-        let descriptors = Descriptors::new(form).map_err(Failure::into_refusal)?;
-        let calls = Calls { handle: Handle::take(gpu)?, descriptors: &descriptors };
+    pub(crate) fn new(
+        api: &'static Api,
+        gpu: &'static Gpu,
+        problem: &Problem,
+        form: Form,
+    ) -> Result<Self> {
+        let descriptors = Descriptors::new(api, form).map_err(Failure::into_refusal)?;
+        let calls = Calls { handle: Handle::take(api, gpu)?, descriptors: &descriptors };
         let (pass, dtype) = (problem.pass(), problem.dtype());
         let spaces = match pass {
             Pass::Inference => Ok(Spaces::default()),
@@ -60,7 +64,6 @@ impl CudnnKernel {
         let spaces = spaces.map_err(Failure::into_refusal)?;
         let records = pass == Pass::Forward && (problem.has(Arg::Saved) || problem.updates());
         let recorder = records.then(|| Recorder::new(gpu, problem)).transpose().map_err(as_ours)?;
-        let unaligned = Unaligned::new(gpu, problem).map_err(as_ours)?;
 
         let array_bytes = problem.channels() * dtype.param().size();
         let spare_bytes = match (pass, form.epilogue) {
@@ -68,25 +71,22 @@ impl CudnnKernel {
             (_, Epilogue::Relu) => problem.x().len() * dtype.size(),
             _ => 0,
         };
-        let mut end = recorder.as_ref().map_or(0, Recorder::scratch_bytes);
-        let mut place = |bytes: usize| {
-            let start = end.next_multiple_of(SCRATCH_ALIGN);
-            end = start + bytes;
-            start
-        };
+        let mut carver = Carver::new(SCRATCH_ALIGN);
+        carver.take(recorder.as_ref().map_or(0, Recorder::scratch_bytes));
+        let mut place = |bytes| carver.take(bytes);
         let arrays = [if pass == Pass::Inference { 0 } else { array_bytes }; 4].map(&mut place);
         let (work, spare) = (place(spaces.work), place(spare_bytes));
 
         let hands_over = spaces.work > 0 && (spaces.reserve > 0 || form.epilogue != Epilogue::None);
-        let attachment = (hands_over && problem.has(Arg::Saved)).then(|| Attachment {
+        let workspace = (hands_over && problem.has(Arg::Saved)).then(|| Workspace {
             bytes: spaces.reserve.next_multiple_of(ALIGN) + array_bytes,
             tag: Tag::of((NAME, form)),
         });
-        let scratch = Scratch { arrays, work, spare, end };
-        Ok(Self { gpu, descriptors, spaces, scratch, recorder, unaligned, attachment, array_bytes })
+        let scratch = Scratch { arrays, work, spare, end: carver.bytes() };
+        Ok(Self { api, gpu, descriptors, spaces, scratch, recorder, workspace, array_bytes })
     }
 
-    /// The extended route with this reserve, if cuDNN asked for a workspace. Without one its
+    /// The extended route with this reserve, if cuDNN asked for work space. Without one its
     /// extended calls are the plain ones, and fuse nothing.
     fn route(&self, call: &Call, reserve: Address) -> Route {
         if self.spaces.work == 0 {
@@ -99,28 +99,28 @@ impl CudnnKernel {
         })
     }
 
-    /// The reserve and the shift in the call's attachment, if it has one that cuDNN can use.
-    fn attached(&self, call: &Call) -> Option<[Address; 2]> {
-        let start: Address = call.address(Arg::Attachment);
+    /// The reserve and the shift in the call's workspace, if it has one that cuDNN can use.
+    fn lent(&self, call: &Call) -> Option<[Address; 2]> {
+        let start: Address = call.address(Arg::Workspace);
         let shift = start.wrapping_byte_add(self.spaces.reserve.next_multiple_of(ALIGN));
         (!start.is_null() && is_aligned(start)).then_some([start, shift])
     }
 
-    unsafe fn forward(&self, calls: &Calls, call: &Call) -> Result<Attached> {
+    unsafe fn forward(&self, calls: &Calls, call: &Call) -> Result<Filled> {
         let [mean, variance, saved @ ..] = self.scratch.arrays.map(|at| scratch(call, at));
-        let attached = self.attached(call);
-        let reserve = attached.map_or(scratch(call, self.scratch.spare), |[reserve, _]| reserve);
+        let lent = self.lent(call);
+        let reserve = lent.map_or(scratch(call, self.scratch.spare), |[reserve, _]| reserve);
         let route = self.route(call, reserve);
         let running = if self.recorder.is_some() { [mean, variance] } else { [null_mut(); 2] };
-        let stream = call.stream().as_raw().cast();
+        let stream = call.stream();
         // SAFETY: the call is this kernel's, and the other addresses are its scratch and
-        // attachment.
+        // workspace.
         unsafe {
             if self.recorder.is_some() {
                 // cuDNN gives the variance only by blending it into a running one, and a weight of
                 // zero would not get rid of a NaN there.
                 let bytes = self.scratch.arrays[2] - self.scratch.arrays[0];
-                result::memset_d8_async(device(mean), 0, bytes, stream).map_err(driver_failure)?;
+                vendor::clear(self.gpu, mean.cast(), bytes, stream)?;
             }
             calls.forward(call, route, Statistics { running, saved })?;
             if let Some(recorder) = &self.recorder {
@@ -129,14 +129,18 @@ impl CudnnKernel {
                     Measured { mean: mean.cast(), unbiased_variance: variance.cast() },
                 )?;
             }
-            let (Route::Extended(_), Some([_, copy])) = (route, attached) else {
-                return Ok(Attached::No);
+            let (Route::Extended(_), Some([_, copy])) = (route, lent) else {
+                return Ok(Filled::No);
             };
-            let shift = device(call.address(Arg::Shift));
-            result::memcpy_dtod_async(device(copy), shift, self.array_bytes, stream)
-                .map_err(driver_failure)?;
+            vendor::copy(
+                self.gpu,
+                copy.cast(),
+                call.address(Arg::Shift),
+                self.array_bytes,
+                stream,
+            )?;
         }
-        Ok(Attached::Yes)
+        Ok(Filled::Yes)
     }
 
     unsafe fn backward(&self, calls: &Calls, call: &Call) -> Result<(), Failure> {
@@ -147,23 +151,23 @@ impl CudnnKernel {
             let start: Address = call.address(Arg::Saved);
             start.wrapping_byte_add(array as usize * self.array_bytes)
         });
-        let attached = self.attached(call);
-        let [reserve, shift] = attached.unwrap_or([null_mut(); 2]);
+        let lent = self.lent(call);
+        let [reserve, shift] = lent.unwrap_or([null_mut(); 2]);
         // The persistent kernels are not documented to blend, and load statistics as vectors.
         let adds = [Arg::Dx, Arg::DScale, Arg::DShift].map(|arg| problem.access(arg));
         let persists = !adds.contains(&Some(Access::Accumulate))
             && saved.into_iter().all(is_aligned)
-            && attached.is_some() == self.attachment.is_some();
+            && lent.is_some() == self.workspace.is_some();
         let route = if persists { self.route(call, reserve) } else { Route::Plain };
         let gradients = Gradients {
             saved,
             shift,
             dscale: or_scratch(Arg::DScale, self.scratch.arrays[0]),
             dshift: or_scratch(Arg::DShift, self.scratch.arrays[1]),
-            gated: or_scratch(Arg::DResidual, self.scratch.spare),
+            masked_dy: or_scratch(Arg::DResidual, self.scratch.spare),
         };
         // SAFETY: the call is this kernel's, and the other addresses are its scratch and
-        // attachment.
+        // workspace.
         unsafe { calls.backward(call, route, gradients) }
     }
 }
@@ -184,19 +188,20 @@ impl Kernel for CudnnKernel {
     }
 
     fn scratch_bytes(&self) -> usize {
-        self.scratch.end.max(self.unaligned.scratch_bytes())
+        self.scratch.end
     }
 
-    fn attachment(&self) -> Option<Attachment> {
-        self.attachment
+    fn workspace(&self) -> Option<Workspace> {
+        self.workspace
     }
 
-    unsafe fn run(&self, call: &Call) -> Result<Attached> {
-        if !Arg::TENSORS.into_iter().chain(ARRAYS).all(|arg| is_aligned(call.address(arg))) {
-            // SAFETY: the call is for its problem, and the scratch is large enough for either.
-            return unsafe { self.unaligned.run(call) }.map(|()| Attached::No);
+    unsafe fn run(&self, call: &Call) -> Result<Filled> {
+        let mut given = Arg::TENSORS.into_iter().chain(ARRAYS);
+        if let Some(arg) = given.find(|&arg| !is_aligned(call.address(arg))) {
+            let why = format!("{arg} is not aligned to {ALIGN} bytes");
+            return Err(Reason::Declined(why).from_backend(NAME));
         }
-        let handle = Handle::take(self.gpu)?.on(call.stream())?;
+        let handle = Handle::take(self.api, self.gpu)?.on(call.stream())?;
         let calls = Calls { handle, descriptors: &self.descriptors };
         // SAFETY: the call is for the problem that the descriptors and the scratch were made for.
         unsafe {
@@ -206,7 +211,7 @@ impl Kernel for CudnnKernel {
                 _ => self.backward(&calls, call)?,
             }
         }
-        Ok(Attached::No)
+        Ok(Filled::No)
     }
 }
 
@@ -216,14 +221,6 @@ fn scratch(call: &Call, offset: usize) -> Address {
 
 fn is_aligned(address: Address) -> bool {
     address.addr().is_multiple_of(ALIGN)
-}
-
-fn device(address: Address) -> u64 {
-    address.expose_provenance() as u64
-}
-
-fn driver_failure(error: DriverError) -> Error {
-    Error::Backend { backend: NAME, message: error.to_string() }
 }
 
 /// If our own kernel cannot run here, it is this backend that must refuse.

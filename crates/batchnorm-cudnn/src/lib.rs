@@ -3,6 +3,7 @@
 //!
 //! It builds with no CUDA toolkit, and loads cuDNN 9 when it is first asked about a GPU.
 
+mod api;
 mod calls;
 mod descriptors;
 mod form;
@@ -14,12 +15,10 @@ use batchnorm_cuda::{Cuda, Gpu};
 
 use crate::form::Form;
 use crate::kernel::CudnnKernel;
-
-/// The name that selects [`Cudnn`].
-const NAME: &str = "cudnn";
+use crate::library::NAME;
 
 /// cuDNN's batch norm: inference, forward and backward, on dense channels-first and channels-last
-/// tensors. It has cuDNN's accuracy, and refuses what cuDNN lacks.
+/// tensors that are aligned to 16 bytes. It has cuDNN's accuracy, and refuses what cuDNN lacks.
 ///
 /// ```
 /// use batchnorm_core::Backend;
@@ -48,8 +47,9 @@ unsafe impl Backend for Cudnn {
 
     fn version(&self) -> Result<String, Reason> {
         // It needs the driver, and NVRTC for the kernel that records its statistics.
-        Cuda::new().version()?;
-        let version = library::version()?;
+        let (api, ours) = (library::api(), Cuda::new().version());
+        // SAFETY: it takes nothing.
+        let version = unsafe { ours.and(api)?.cudnnGetVersion() };
         Ok(format!("cuDNN {}.{}.{}", version / 10_000, version / 100 % 100, version % 100))
     }
 
@@ -57,7 +57,7 @@ unsafe impl Backend for Cudnn {
         let refuse = |reason: Reason| reason.from_backend(NAME);
         let gpu = Gpu::of(problem.device()).map_err(refuse)?;
         let form = Form::of(problem, gpu.capability()).map_err(refuse)?;
-        library::version().map_err(refuse)?;
-        Ok(Box::new(CudnnKernel::new(gpu, problem, form)?))
+        let api = library::api().map_err(refuse)?;
+        Ok(Box::new(CudnnKernel::new(api, gpu, problem, form)?))
     }
 }

@@ -5,30 +5,18 @@ use std::ptr::null_mut;
 use std::sync::{Mutex, MutexGuard, OnceLock, PoisonError};
 
 use batchnorm_core::{Device, Error, Reason, Result, Stream};
-use batchnorm_cuda::vendor::open_libraries;
 use batchnorm_cuda::{Current, Gpu};
-use cudarc::cudnn::sys;
 
-use crate::NAME;
+use crate::api::{self, Api};
 
-/// The last is the one that is called. It aborts the process if it cannot find the others.
-const FILES: [&str; 3] = ["libcudnn_graph.so.9", "libcudnn_ops.so.9", "libcudnn.so.9"];
+/// The name that selects this crate's backend.
+pub(crate) const NAME: &str = "cudnn";
 
-/// Loads cuDNN, which must come before any other call of it. Returns its version, as
-/// 10000 × major + 100 × minor + patch.
-pub(crate) fn version() -> Result<usize, Reason> {
-    static VERSION: OnceLock<Result<usize, String>> = OnceLock::new();
-    let load = || {
-        open_libraries(&FILES).map_err(|why| format!("no cuDNN 9: {why}"))?;
-        // SAFETY: it takes nothing.
-        match unsafe { sys::cudnnGetVersion() } {
-            version @ 90_000..100_000 => Ok(version),
-            version => {
-                Err(format!("the loader's first libcudnn.so is version {version}, and not 9"))
-            }
-        }
-    };
-    VERSION.get_or_init(load).clone().map_err(Reason::Unavailable)
+/// cuDNN's functions, loaded on first use.
+pub(crate) fn api() -> Result<&'static Api, Reason> {
+    static API: OnceLock<Result<Api, String>> = OnceLock::new();
+    let api = API.get_or_init(Api::load).as_ref();
+    api.map_err(|why| Reason::Unavailable(format!("no cuDNN 9: {why}")))
 }
 
 /// A status that is not success, in cuDNN's words.
@@ -48,18 +36,22 @@ impl From<Failure> for Error {
     }
 }
 
-pub(crate) fn check(status: sys::cudnnStatus_t) -> Result<(), Failure> {
-    if status == sys::cudnnStatus_t::CUDNN_STATUS_SUCCESS {
-        return Ok(());
+impl Api {
+    pub(crate) fn check(&self, status: api::Status) -> Result<(), Failure> {
+        if status == api::SUCCESS {
+            return Ok(());
+        }
+        let mut detail = [0u8; 512];
+        // SAFETY: the name is a static string, and the detail is cut to the buffer's length.
+        let name = unsafe {
+            self.cudnnGetLastErrorString(detail.as_mut_ptr().cast(), detail.len());
+            CStr::from_ptr(self.cudnnGetErrorString(status))
+        };
+        let detail = CStr::from_bytes_until_nul(&detail).unwrap_or_default();
+        Err(Failure(
+            format!("{} {}", name.to_string_lossy(), detail.to_string_lossy()).trim().into(),
+        ))
     }
-    let mut detail = [0u8; 512];
-    // SAFETY: the name is a static string, and the detail is cut to the buffer's length.
-    let name = unsafe {
-        sys::cudnnGetLastErrorString(detail.as_mut_ptr().cast(), detail.len());
-        CStr::from_ptr(sys::cudnnGetErrorString(status))
-    };
-    let detail = CStr::from_bytes_until_nul(&detail).unwrap_or_default();
-    Err(Failure(format!("{} {}", name.to_string_lossy(), detail.to_string_lossy()).trim().into()))
 }
 
 /// A cuDNN handle, which one thread uses at a time, in its GPU's context.
@@ -67,12 +59,13 @@ pub(crate) fn check(status: sys::cudnnStatus_t) -> Result<(), Failure> {
 /// Making one allocates and waits for the GPU, and so does destroying one. So they are kept: each
 /// GPU has as many as calls have ever run at once.
 pub(crate) struct Handle {
-    pub(crate) raw: sys::cudnnHandle_t,
+    pub(crate) api: &'static Api,
+    pub(crate) raw: api::Handle,
     device: Device,
     _current: Current,
 }
 
-struct Idle(Device, sys::cudnnHandle_t);
+struct Idle(Device, api::Handle);
 
 // SAFETY: cuDNN lets a handle pass from one thread to another.
 unsafe impl Send for Idle {}
@@ -84,7 +77,7 @@ fn idle() -> MutexGuard<'static, Vec<Idle>> {
 
 impl Handle {
     /// A handle of `gpu`. If none can be made, the error is a refusal.
-    pub(crate) fn take(gpu: &Gpu) -> Result<Self> {
+    pub(crate) fn take(api: &'static Api, gpu: &Gpu) -> Result<Self> {
         let (current, device) = (gpu.enter()?, gpu.device());
         let mut idle = idle();
         let kept = idle.iter().rposition(|it| it.0 == device).map(|at| idle.swap_remove(at).1);
@@ -92,16 +85,16 @@ impl Handle {
         let mut raw = kept.unwrap_or(null_mut());
         if raw.is_null() {
             // SAFETY: it only writes the handle.
-            check(unsafe { sys::cudnnCreate(&mut raw) })
+            api.check(unsafe { api.cudnnCreate(&mut raw) })
                 .map_err(|failure| Reason::Unavailable(failure.0).from_backend(NAME))?;
         }
-        Ok(Self { raw, device, _current: current })
+        Ok(Self { api, raw, device, _current: current })
     }
 
     /// Makes its calls join `stream`.
     pub(crate) fn on(self, stream: Stream) -> Result<Self, Failure> {
         // SAFETY: the handle is this thread's alone, and `Stream` promises a live stream.
-        check(unsafe { sys::cudnnSetStream(self.raw, stream.as_raw().cast()) })?;
+        self.api.check(unsafe { self.api.cudnnSetStream(self.raw, stream.as_raw()) })?;
         Ok(self)
     }
 }

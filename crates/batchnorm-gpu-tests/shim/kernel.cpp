@@ -1,42 +1,53 @@
 // The real kernel source, for the CPU.
 
+#include <cstdlib>
+
 #include "platform.h"
 
-// What NVRTC gets as macros. `Grid::definitions` has them in this order.
-static int DTYPE, LANES, MIXED, UNIFORM, BACKWARD, REDUCES, ACTIVATION, RESIDUAL, GATES, BATCH;
+#include "generated.cuh"
 
-#include "params.cuh"
-// In the order in which `compile.rs` joins them.
+#define DECLARE(name) static int name;
+FOR_VARIANT_MACROS(DECLARE)
+
+// In the order in which `nvrtc.rs` joins them.
 #include "elements.cuh"
+#include "activations.cuh"
+#include "mask.cuh"
 #include "channel.cuh"
-#include "tile.cuh"
-#include "reduce.cuh"
 #include "steps.cuh"
-#include "passes.cuh"
+#include "offsets.cuh"
+#include "pivot.cuh"
+#include "team.cuh"
+#include "tile.cuh"
+#include "sweeps.cuh"
+#include "general.cuh"
+#include "pipeline.cuh"
+#include "kernel.cuh"
 
-static_assert(THREADS == fibers::BLOCK_SIZE && WARP == fibers::WARP_SIZE);
+static_assert(WARP == fibers::WARP_SIZE);
 
 // `emulator/kernel.rs` documents it.
 struct Grid {
-    const int* definitions;
+    const char *options, *entry;
     const Params* params;
     const Range* allocations;
     size_t allocation_count;
-    unsigned blocks, blocks_at_once, shared_bytes, order;
+    fibers::Shape shape;
 };
 
 extern "C" size_t params_bytes() { return sizeof(Params); }
 
-extern "C" const char* emulate(const Grid* grid) {
-    const int* value = grid->definitions;
-    for (int* name : {&DTYPE, &LANES, &MIXED, &UNIFORM, &BACKWARD, &REDUCES, &ACTIVATION, &RESIDUAL,
-                      &GATES, &BATCH}) {
-        *name = *value++;
-    }
+extern "C" const char* emulate(const Grid* grid, uint64_t* loads) {
+#define READ(name) name = atoi(strstr(grid->options, "-D" #name "=") + sizeof("-D" #name));
+    FOR_VARIANT_MACROS(READ)
     first_allocation = grid->allocations;
     end_of_allocations = grid->allocations + grid->allocation_count;
     static Params params;
     std::memcpy(&params, grid->params, sizeof params);
     fibers::body = [] { batchnorm(params); };
-    return fibers::run(grid->blocks, grid->blocks_at_once, grid->shared_bytes, grid->order);
+    if (strcmp(grid->entry, "pack_mask") == 0) fibers::body = [] { pack_mask(params); };
+    tensor_loads = 0;
+    const char* fault = fibers::run(grid->shape);
+    *loads = tensor_loads;
+    return fault;
 }

@@ -21,8 +21,8 @@ struct alignas(16) uint4 {
     unsigned x, y, z, w;
 };
 
-struct alignas(16) double2 {
-    double x, y;
+struct alignas(16) ulonglong2 {
+    unsigned long long x, y;
 };
 
 struct Range {
@@ -51,10 +51,51 @@ template <class T> T& at(T* address) {
     return *address;
 }
 
-template <class T> T load_now(const T* address) { return at(address); }
-template <class T> T __ldcg(const T* address) { return *address; }
+// How often threads have read a tensor or a ReLU mask. A second sweep, or one in f64, shows here.
+inline uint64_t tensor_loads;
 
-inline void atomicAdd(unsigned* address, unsigned value) { at(address) += value; }
+template <class T> T load_now(const T* address) {
+    ++tensor_loads;
+    return at(address);
+}
+
+template <class T> T __ldcg(const T* address) { return *address; }
+inline uint4 load_last(const uint4* address) { return load_now(address); }
+inline void store_last(uint4* address, uint4 value) { at(address) = value; }
+
+// Until a copy arrives, its place holds NaN.
+template <class T> void start_copy(T* to, const T* from) {
+    at(to) = load_now(from);
+    if (fibers::shape.order & fibers::EARLY_COPIES) return;
+    std::memset(to, 0xff, sizeof(T));
+    fibers::current->copies.push_back({to, from, sizeof(T), fibers::current->stages});
+}
+
+inline void commit_copies() { ++fibers::current->stages; }
+
+template <int PENDING> void await_copies() {
+    auto& copies = fibers::current->copies;
+    for (; !copies.empty() && copies[0].stage + PENDING < fibers::current->stages;
+         copies.pop_front()) {
+        std::memcpy(copies[0].to, copies[0].from, copies[0].bytes);
+    }
+}
+
+// Other threads get to run between a message's two words.
+inline void post(ulonglong2* address, ulonglong2 words) {
+    const bool reversed = fibers::shape.order & fibers::REVERSED;
+    (reversed ? at(address).y : at(address).x) = reversed ? words.y : words.x;
+    fibers::stand_aside();
+    at(address) = words;
+    fibers::posted = true;
+}
+
+inline ulonglong2 peek(const ulonglong2* address) { return at(address); }
+
+template <class T> void atomicAdd(T* address, T value) { at(address) += value; }
+template <class T> void atomicMax(T* address, T value) {
+    at(address) = std::max(at(address), value);
+}
 inline void __threadfence() {}
 
 inline void pause() {
@@ -66,7 +107,7 @@ inline bool __syncthreads_or(bool vote) {
     fibers::Block& block = *fibers::current->block;
     bool& votes = block.votes[block.barrier.generation % 2];
     votes = vote || (block.barrier.arrived > 0 && votes);
-    fibers::wait(block.barrier, fibers::BLOCK_SIZE);
+    fibers::wait(block.barrier, fibers::shape.threads);
     return votes;
 }
 
@@ -90,6 +131,8 @@ template <class To, class From> To same_bits(From from) {
 
 inline float __uint_as_float(unsigned bits) { return same_bits<float>(bits); }
 inline unsigned __float_as_uint(float value) { return same_bits<unsigned>(value); }
+inline unsigned long long __double_as_longlong(double value) { return same_bits<uint64_t>(value); }
+inline double __longlong_as_double(uint64_t bits) { return same_bits<double>(bits); }
 inline unsigned __double2loint(double value) { return same_bits<uint64_t>(value); }
 inline unsigned __double2hiint(double value) { return same_bits<uint64_t>(value) >> 32; }
 inline double __hiloint2double(uint64_t high, unsigned low) {
@@ -97,7 +140,15 @@ inline double __hiloint2double(uint64_t high, unsigned low) {
 }
 inline unsigned __umulhi(uint64_t a, unsigned b) { return a * b >> 32; }
 inline uint64_t __umul64hi(unsigned __int128 a, uint64_t b) { return a * b >> 64; }
+inline unsigned __byte_perm(unsigned low, uint64_t high, unsigned selector) {
+    unsigned bytes = 0;
+    for (int i = 0; i < 4; ++i)
+        bytes |= uint8_t((high << 32 | low) >> 8 * (selector >> 4 * i & 7)) << 8 * i;
+    return bytes;
+}
+inline float positive_part(float value) { return value <= 0 ? 0 : fabsf(value); }
 inline float __fdividef(float a, float b) { return b > 0x1p126f ? 0 : a / b; }
+using std::max;
 using std::min;
 
 // The `half` crate does these.

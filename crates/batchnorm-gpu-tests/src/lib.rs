@@ -2,13 +2,13 @@
 //!
 //! The emulator stands in for NVIDIA's shared libraries, so all of our own code runs as it ships:
 //! the driver calls, the launch planner and the kernel's source. It checks what can be known
-//! without a GPU: values, bounds, alignment, barriers, contexts, graph capture, and cuDNN's
-//! documented rules. It cannot check memory ordering, inline PTX, cuDNN's own kernels or speed.
+//! without a GPU: values, bounds, alignment, barriers, contexts, graph capture, and the arguments of
+//! cuDNN's calls, which compute nothing. It cannot check memory ordering, inline PTX, cuDNN's own kernels or speed.
 
 #[cfg(emulator)]
 mod emulator;
 
-use std::cell::RefCell;
+use std::cell::{Cell, RefCell};
 use std::io::Write;
 use std::sync::OnceLock;
 
@@ -47,13 +47,38 @@ pub fn skip(why: &str) {
     let _ = writeln!(std::io::stderr(), "skipped {}: {why}", thread.name().unwrap_or("a test"));
 }
 
-/// The names of the emulated libraries' functions that this thread calls during `work`.
-pub fn library_calls(work: impl FnOnce()) -> Vec<&'static str> {
-    CALLS.set(Some(Vec::new()));
+/// What the emulator saw a thread do.
+#[derive(Clone, Debug, Default)]
+pub struct Trace {
+    /// The names of the libraries' functions that it called.
+    pub calls: Vec<&'static str>,
+    /// The device addresses that it gave cuDNN, each with its role.
+    pub cudnn_arguments: Vec<(&'static str, usize)>,
+    /// How often our kernels' threads read a tensor or a ReLU mask.
+    pub loads: u64,
+}
+
+/// What this thread does during `work`. On a real GPU it is empty.
+pub fn trace(work: impl FnOnce()) -> Trace {
+    TRACE.set(Some(Trace::default()));
     work();
-    CALLS.take().unwrap_or_default()
+    TRACE.take().unwrap_or_default()
+}
+
+/// Gives this thread's cooperative launches so many of the emulated multiprocessors during `work`, as a green
+/// context would. The GPU still reports them all.
+pub fn with_multiprocessors(count: u32, work: impl FnOnce()) {
+    let before = USABLE_MULTIPROCESSORS.replace(count);
+    work();
+    USABLE_MULTIPROCESSORS.set(before);
+}
+
+#[cfg(emulator)]
+fn note(event: impl FnOnce(&mut Trace)) {
+    TRACE.with_borrow_mut(|trace| trace.as_mut().map(event));
 }
 
 thread_local! {
-    static CALLS: RefCell<Option<Vec<&'static str>>> = const { RefCell::new(None) };
+    static TRACE: RefCell<Option<Trace>> = const { RefCell::new(None) };
+    static USABLE_MULTIPROCESSORS: Cell<u32> = const { Cell::new(u32::MAX) };
 }

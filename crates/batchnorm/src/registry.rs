@@ -8,16 +8,16 @@ use batchnorm_core::{Backend, Invalid, Result};
 const OPTIONAL: [&str; 3] = ["onednn", "cuda", "cudnn"];
 
 /// The compiled backends in their default order. Each refuses the devices that it does not drive.
+/// Our own come before the vendors', so that turning a feature on never costs the accuracy contract.
 pub(crate) fn compiled() -> Result<Vec<Arc<dyn Backend>>> {
     Ok(vec![
         Arc::new(batchnorm_cpu::Native::from_env()?),
         #[cfg(feature = "onednn")]
         Arc::new(batchnorm_onednn::OneDnn::global().clone()),
-        // cuDNN comes first until our own kernels have passed their tests on a real GPU.
+        #[cfg(feature = "cuda")]
+        Arc::new(batchnorm_cuda::Cuda::from_env()?),
         #[cfg(feature = "cudnn")]
         Arc::new(batchnorm_cudnn::Cudnn::new()),
-        #[cfg(feature = "cuda")]
-        Arc::new(batchnorm_cuda::Cuda::new()),
     ])
 }
 

@@ -1,5 +1,5 @@
-//! cuDNN's functions. Each refuses a call that breaks a rule of cuDNN's API reference, or one of
-//! the precautions that we take with it.
+//! cuDNN's functions. They compute nothing. Each refuses a call that breaks a rule of cuDNN's API
+//! reference, or one of the precautions that we take with it, and notes the addresses that it got.
 
 use std::ffi::{c_char, c_int, c_void};
 
@@ -9,11 +9,9 @@ use cudarc::cudnn::sys::cudnnBatchNormOps_t::{self as Ops, *};
 use cudarc::cudnn::sys::cudnnStatus_t::{self as Status, *};
 use cudarc::cudnn::sys::{self, cudnnActivationDescriptor_t as Activation, cudnnHandle_t};
 use cudarc::cudnn::sys::{cudnnTensorDescriptor_t as Tensor, cudnnTensorFormat_t as Format};
-use cudarc::driver::sys::CUresult;
 
-use super::cudnn_math::{Array, Fused, Gradients, Norm, Shape, Statistics};
 use super::require;
-use super::state::{AWKWARD_GPU, State, current, enqueue, outside_capture};
+use super::state::{AWKWARD_GPU, current, enqueue, outside_capture};
 
 type In = *const c_void;
 type Out = *mut c_void;
@@ -30,13 +28,50 @@ fn rule(holds: bool, rule: &str) -> Result<(), Status> {
     require(holds, CUDNN_STATUS_BAD_PARAM, rule)
 }
 
-unsafe fn queue(
+fn passed(status: Status) -> Result<(), Status> {
+    if status == CUDNN_STATUS_SUCCESS { Ok(()) } else { Err(status) }
+}
+
+/// What a tensor descriptor holds.
+#[derive(Clone, Copy, Debug, PartialEq)]
+struct Shape {
+    dtype: DType,
+    format: Format,
+    dims: [usize; 4],
+}
+
+impl Shape {
+    fn len(&self) -> usize {
+        self.dims.iter().product()
+    }
+
+    fn bytes(&self) -> usize {
+        self.len() * self.dtype.size()
+    }
+}
+
+/// Notes these addresses, and checks on the handle's stream that each has so many bytes.
+unsafe fn within<const N: usize>(
     handle: cudnnHandle_t,
-    work: impl Fn(&State) -> Result<(), CUresult> + Send + Sync + 'static,
+    arguments: [(&'static str, In); N],
+    bytes: usize,
 ) -> Result<(), Status> {
-    let handle = &*handle.cast::<Handle>();
+    let (handle, arguments) =
+        (&*handle.cast::<Handle>(), arguments.map(|(role, at)| (role, at.addr())));
     rule(current() == Ok(handle.gpu), "the handle's context must be current")?;
-    enqueue(handle.stream, work).map_err(|_| CUDNN_STATUS_EXECUTION_FAILED)
+    crate::note(|trace| trace.cudnn_arguments.extend(arguments));
+    let queued = enqueue(handle.stream, move |state| {
+        arguments.iter().try_for_each(|&(_, at)| state.memory(at as u64, bytes).map(drop))
+    });
+    queued.map_err(|_| CUDNN_STATUS_EXECUTION_FAILED)
+}
+
+/// Checks that each of these arguments is an aligned array of a shape.
+macro_rules! given {
+    ($handle:expr, $shape:expr => $($argument:ident),*) => {
+        aligned(&[$($argument as In),*])?;
+        within($handle, [$((stringify!($argument), $argument as In)),*], $shape.bytes())?
+    };
 }
 
 /// The shape that these descriptors share.
@@ -62,9 +97,13 @@ unsafe fn shapes(mode: Mode, tensors: &[Tensor], params: Tensor) -> Result<[Shap
     Ok([x, params])
 }
 
-/// Alpha and beta, which are doubles for double data and otherwise floats.
-unsafe fn factors(x: &Shape, pointers: [In; 2]) -> [f64; 2] {
-    pointers.map(|it| if x.dtype == DType::F64 { *it.cast() } else { (*it.cast::<f32>()).into() })
+/// Whether a result is added to what is there. The factors are doubles for double data, and
+/// otherwise floats.
+unsafe fn blends(x: &Shape, alpha: In, beta: In) -> Result<bool, Status> {
+    let read =
+        |it: In| if x.dtype == DType::F64 { *it.cast() } else { f64::from(*it.cast::<f32>()) };
+    rule(read(alpha) == 1.0 && [0.0, 1.0].contains(&read(beta)), "nothing is scaled")?;
+    Ok(read(beta) == 1.0)
 }
 
 unsafe fn is_relu(activation: Activation) -> bool {
@@ -97,82 +136,27 @@ unsafe fn spaces(
     Ok([WORKSPACE_BYTES, if ops == CUDNN_BATCHNORM_OPS_BN_ADD_ACTIVATION { x.len() } else { 0 }])
 }
 
-/// What the extended calls add to the plain ones.
-struct Extension {
+/// Checks what the extended calls add to the plain ones. `lent` has the workspace and the reserve.
+unsafe fn extension(
+    handle: cudnnHandle_t,
+    mode: Mode,
     ops: Ops,
     activation: Activation,
-    addend: (Tensor, In),
-    /// The workspace and the reserve.
-    spaces: [(Out, usize); 2],
-}
-
-impl Extension {
-    /// Checks it, with the call's other device addresses, and spoils the workspace.
-    unsafe fn fused(
-        &self,
-        handle: cudnnHandle_t,
-        mode: Mode,
-        x: &Shape,
-        others: &[In],
-    ) -> Result<Fused, Status> {
-        let needed = spaces(handle, mode, self.ops, self.activation, x)?;
-        let runs = needed[0] > 0 || self.ops == CUDNN_BATCHNORM_OPS_BN;
-        require(runs, CUDNN_STATUS_NOT_SUPPORTED, "only the persistent kernels fuse")?;
-        for ((address, bytes), needed) in self.spaces.into_iter().zip(needed) {
-            rule(
-                bytes >= needed && address.is_null() == (bytes == 0),
-                "spaces must be as asked for",
-            )?;
+    x: Tensor,
+    lent: [(Out, usize); 2],
+) -> Result<(), Status> {
+    let needed = spaces(handle, mode, ops, activation, &shape(&[x])?)?;
+    let runs = needed[0] > 0 || ops == CUDNN_BATCHNORM_OPS_BN;
+    require(runs, CUDNN_STATUS_NOT_SUPPORTED, "only the persistent kernels fuse")?;
+    for (((address, bytes), needed), role) in lent.into_iter().zip(needed).zip(["work", "reserve"])
+    {
+        rule(bytes >= needed && address.is_null() == (bytes == 0), "spaces must be as asked for")?;
+        if bytes > 0 {
+            aligned(&[address])?;
+            within(handle, [(role, address.cast_const())], bytes)?;
         }
-        let [(work, work_bytes), (reserve, _)] = self.spaces.map(|(at, bytes)| (at as u64, bytes));
-        aligned(&[others, &[self.addend.1, work as In, reserve as In]].concat())?;
-        if work != 0 {
-            queue(handle, move |state| {
-                state.memory(work, work_bytes).map(|it| it.write_bytes(0xff, work_bytes))
-            })?;
-        }
-        Ok(match self.ops {
-            CUDNN_BATCHNORM_OPS_BN => Fused::Nothing,
-            CUDNN_BATCHNORM_OPS_BN_ACTIVATION => Fused::Relu,
-            CUDNN_BATCHNORM_OPS_BN_ADD_ACTIVATION => {
-                rule(
-                    shape(&[self.addend.0])? == *x && !self.addend.1.is_null(),
-                    "z must be like x",
-                )?;
-                Fused::AddRelu { addend: x.at(self.addend.1), reserve }
-            }
-        })
     }
-}
-
-fn norm([shape, params]: [Shape; 2], [x, scale, shift]: [In; 3], epsilon: f64) -> Norm {
-    let (x, scale, shift) = (shape.at(x), params.at(scale), params.at(shift));
-    let epsilon = if params.dtype == DType::F64 { epsilon } else { (epsilon as f32).into() };
-    Norm { shape, x, scale, shift, epsilon, fused: Fused::Nothing }
-}
-
-unsafe fn train(
-    handle: cudnnHandle_t,
-    norm: Norm,
-    y: Array,
-    factors: [f64; 2],
-    to: Statistics,
-) -> Result<(), Status> {
-    let paired = [to.running, to.saved].iter().all(|[one, other]| one.is_null() == other.is_null());
-    rule(paired && norm.epsilon >= 0.0, "statistics come in pairs, and epsilon is not negative")?;
-    rule(y.address != norm.x.address, "training is not in place")?;
-    queue(handle, move |state| y.blend(state, &norm.train(state, &to)?, factors))
-}
-
-unsafe fn backward(
-    handle: cudnnHandle_t,
-    norm: Norm,
-    saved: [Array; 2],
-    to: Gradients,
-) -> Result<(), Status> {
-    rule(![to.dx, to.dscale, to.dshift].iter().any(Array::is_null), "no gradient may be null")?;
-    rule(to.dx.address != to.dy.address, "backward is not in place")?;
-    queue(handle, move |state| norm.backward(state, saved, &to))
+    Ok(())
 }
 
 library! {
@@ -261,18 +245,10 @@ library! {
         y_shape: Tensor, y: Out, params: Tensor, scale: In, shift: In, mean: In, variance: In,
         epsilon: f64,
     ) {
-        aligned(&[x, y, scale, shift, mean, variance])?;
-        let shapes @ [tensor, params] = shapes(mode, &[x_shape, y_shape], params)?;
-        let (norm, factors) =
-            (norm(shapes, [x, scale, shift], epsilon), factors(&tensor, [alpha, beta]));
-        let (y, mean, variance) = (tensor.at(y), params.at(mean), params.at(variance));
-        queue(handle, move |state| {
-            y.blend(
-                state,
-                &norm.output(state, &mean.read(state)?, &variance.read(state)?)?[0],
-                factors,
-            )
-        })?;
+        let [tensor, params] = shapes(mode, &[x_shape, y_shape], params)?;
+        rule(epsilon >= 0.0 && !blends(&tensor, alpha, beta)?, "y is overwritten")?;
+        given!(handle, tensor => x, y);
+        given!(handle, params => scale, shift, mean, variance);
     }
 
     fn cudnnBatchNormalizationForwardTraining(
@@ -280,13 +256,15 @@ library! {
         y_shape: Tensor, y: Out, params: Tensor, scale: In, shift: In, factor: f64, mean: Out,
         variance: Out, epsilon: f64, saved_mean: Out, saved_inverse: Out,
     ) {
-        aligned(&[x, y, scale, shift, mean, variance, saved_mean, saved_inverse])?;
-        let shapes @ [tensor, params] = shapes(mode, &[x_shape, y_shape], params)?;
-        let [running, saved] =
-            [[mean, variance], [saved_mean, saved_inverse]].map(|it| it.map(|it| params.at(it)));
-        let (norm, factors) =
-            (norm(shapes, [x, scale, shift], epsilon), factors(&tensor, [alpha, beta]));
-        train(handle, norm, tensor.at(y), factors, Statistics { factor, running, saved })?;
+        let [tensor, params] = shapes(mode, &[x_shape, y_shape], params)?;
+        rule(epsilon >= 0.0 && !blends(&tensor, alpha, beta)?, "y is overwritten")?;
+        rule(x != y, "training is not in place")?;
+        rule((0.0..=1.0).contains(&factor), "the running statistics are blended")?;
+        given!(handle, tensor => x, y);
+        given!(handle, params => scale, shift, saved_mean, saved_inverse);
+        if !mean.is_null() || !variance.is_null() {
+            given!(handle, params => mean, variance);
+        }
     }
 
     fn cudnnBatchNormalizationForwardTrainingEx(
@@ -295,18 +273,15 @@ library! {
         factor: f64, mean: Out, variance: Out, epsilon: f64, saved_mean: Out, saved_inverse: Out,
         activation: Activation, work: Out, work_bytes: usize, reserve: Out, reserve_bytes: usize,
     ) {
-        let shapes @ [tensor, params] = shapes(mode, &[x_shape, y_shape], params)?;
         let spaces = [(work, work_bytes), (reserve, reserve_bytes)];
-        let addresses = [x, y, scale, shift, mean, variance, saved_mean, saved_inverse];
-        let fused = Extension { ops, activation, addend: (z_shape, z), spaces }
-            .fused(handle, mode, &tensor, &addresses)?;
-        let [running, saved] =
-            [[mean, variance], [saved_mean, saved_inverse]].map(|it| it.map(|it| params.at(it)));
-        let norm = Norm { fused, ..norm(shapes, [x, scale, shift], epsilon) };
-        train(
-            handle, norm, tensor.at(y), factors(&tensor, [alpha, beta]),
-            Statistics { factor, running, saved },
-        )?;
+        extension(handle, mode, ops, activation, x_shape, spaces)?;
+        if ops == CUDNN_BATCHNORM_OPS_BN_ADD_ACTIVATION {
+            given!(handle, shape(&[x_shape, z_shape])? => z);
+        }
+        passed(cudnnBatchNormalizationForwardTraining(
+            handle, mode, alpha, beta, x_shape, x, y_shape, y, params, scale, shift, factor, mean,
+            variance, epsilon, saved_mean, saved_inverse,
+        ))?;
     }
 
     fn cudnnBatchNormalizationBackward(
@@ -314,18 +289,19 @@ library! {
         x_shape: Tensor, x: In, dy_shape: Tensor, dy: In, dx_shape: Tensor, dx: Out, params: Tensor,
         scale: In, dscale: Out, dshift: Out, epsilon: f64, mean: In, inverse: In,
     ) {
-        aligned(&[x, dy, dx, scale, dscale, dshift])?;
-        let shapes @ [tensor, params] = shapes(mode, &[x_shape, dy_shape, dx_shape], params)?;
-        let to = Gradients {
-            dy: tensor.at(dy),
-            dx: tensor.at(dx),
-            dscale: params.at(dscale),
-            dshift: params.at(dshift),
-            data_factors: factors(&tensor, [alpha, beta]),
-            param_factors: factors(&tensor, [param_alpha, param_beta]),
-        };
-        let norm = norm(shapes, [x, scale, std::ptr::null()], epsilon);
-        backward(handle, norm, [params.at(mean), params.at(inverse)], to)?;
+        let [tensor, params] = shapes(mode, &[x_shape, dy_shape, dx_shape], params)?;
+        rule(epsilon >= 0.0 && dy != dx, "backward is not in place")?;
+        given!(handle, tensor => x, dy, dx);
+        given!(handle, params => scale, dscale, dshift);
+        rule(mean.addr().is_multiple_of(params.dtype.size()), "the statistics are aligned to their type")?;
+        within(handle, [("mean", mean), ("inverse", inverse)], params.bytes())?;
+        for (address, alpha, beta) in
+            [(dx, alpha, beta), (dscale, param_alpha, param_beta)]
+        {
+            if blends(&tensor, alpha, beta)? {
+                within(handle, [("added to", address.cast_const())], 1)?;
+            }
+        }
     }
 
     fn cudnnBatchNormalizationBackwardEx(
@@ -335,71 +311,46 @@ library! {
         dscale: Out, dshift: Out, epsilon: f64, mean: In, inverse: In, activation: Activation,
         work: Out, work_bytes: usize, reserve: Out, reserve_bytes: usize,
     ) {
-        let shapes @ [tensor, params] = shapes(mode, &[x_shape, dy_shape, dx_shape], params)?;
-        if ops != CUDNN_BATCHNORM_OPS_BN {
-            rule(
-                shape(&[y_shape])? == tensor && !y.is_null() && !shift.is_null(),
-                "a ReLU needs y and the shift",
-            )?;
-        }
         let spaces = [(work, work_bytes), (reserve, reserve_bytes)];
-        let addresses = [x, y, dy, dx, scale, shift, dscale, dshift, mean, inverse];
-        let fused = Extension { ops, activation, addend: (dz_shape, dz), spaces }
-            .fused(handle, mode, &tensor, &addresses)?;
-        let to = Gradients {
-            dy: tensor.at(dy),
-            dx: tensor.at(dx),
-            dscale: params.at(dscale),
-            dshift: params.at(dshift),
-            data_factors: factors(&tensor, [alpha, beta]),
-            param_factors: factors(&tensor, [param_alpha, param_beta]),
-        };
-        let norm = Norm { fused, ..norm(shapes, [x, scale, shift], epsilon) };
-        backward(handle, norm, [params.at(mean), params.at(inverse)], to)?;
+        extension(handle, mode, ops, activation, x_shape, spaces)?;
+        aligned(&[mean, inverse])?;
+        if ops != CUDNN_BATCHNORM_OPS_BN {
+            given!(handle, shape(&[x_shape, y_shape])? => y);
+            given!(handle, shape(&[params])? => shift);
+        }
+        if ops == CUDNN_BATCHNORM_OPS_BN_ADD_ACTIVATION {
+            given!(handle, shape(&[x_shape, dz_shape])? => dz);
+        }
+        passed(cudnnBatchNormalizationBackward(
+            handle, mode, alpha, beta, param_alpha, param_beta, x_shape, x, dy_shape, dy, dx_shape,
+            dx, params, scale, dscale, dshift, epsilon, mean, inverse,
+        ))?;
     }
 
     fn cudnnAddTensor(
         handle: cudnnHandle_t, alpha: In, a_shape: Tensor, a: In, beta: In, c_shape: Tensor, c: Out,
     ) {
-        aligned(&[a, c])?;
-        let tensor = shape(&[a_shape, c_shape])?;
-        let (a, c, factors) = (tensor.at(a), tensor.at(c), factors(&tensor, [alpha, beta]));
-        queue(handle, move |state| c.blend(state, &a.read(state)?, factors))?;
+        let (tensor, z, y) = (shape(&[a_shape, c_shape])?, a, c);
+        rule(blends(&tensor, alpha, beta)?, "the residual is added")?;
+        given!(handle, tensor => z, y);
     }
 
     fn cudnnActivationForward(
         handle: cudnnHandle_t, activation: Activation, alpha: In, x_shape: Tensor, x: In, beta: In,
         y_shape: Tensor, y: Out,
     ) {
-        rule(is_relu(activation), "the activation is ReLU")?;
         let tensor = shape(&[x_shape, y_shape])?;
-        let (x, y, factors) = (tensor.at(x), tensor.at(y), factors(&tensor, [alpha, beta]));
-        queue(handle, move |state| {
-            y.blend(
-                state,
-                &x.read(state)?.iter().map(|x| x.clamp(0.0, f64::INFINITY)).collect::<Vec<_>>(),
-                factors,
-            )
-        })?;
+        rule(is_relu(activation) && x == y && !blends(&tensor, alpha, beta)?, "a ReLU, in place")?;
+        given!(handle, tensor => y);
     }
 
     fn cudnnActivationBackward(
         handle: cudnnHandle_t, activation: Activation, alpha: In, y_shape: Tensor, y: In,
         dy_shape: Tensor, dy: In, x_shape: Tensor, x: In, beta: In, dx_shape: Tensor, dx: Out,
     ) {
-        rule(is_relu(activation) && !y.is_null(), "the activation is ReLU, with its output")?;
-        aligned(&[y, dy, x, dx])?;
-        let tensor = shape(&[y_shape, dy_shape, x_shape, dx_shape])?;
-        let (x, dy, dx, factors) =
-            (tensor.at(x), tensor.at(dy), tensor.at(dx), factors(&tensor, [alpha, beta]));
-        queue(handle, move |state| {
-            let pairs = x.read(state)?.into_iter().zip(dy.read(state)?);
-            dx.blend(
-                state,
-                &pairs.map(|(x, dy)| if x > 0.0 { dy } else { 0.0 }).collect::<Vec<_>>(),
-                factors,
-            )
-        })?;
+        let (tensor, dz) = (shape(&[y_shape, dy_shape, x_shape, dx_shape])?, dx);
+        rule(is_relu(activation) && x == y && !blends(&tensor, alpha, beta)?, "a ReLU, from y")?;
+        given!(handle, tensor => y, dy, dz);
     }
 }
 

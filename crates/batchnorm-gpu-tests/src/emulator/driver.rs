@@ -215,17 +215,20 @@ library! {
     }
 
     fn cuModuleLoadData(module: *mut CUmodule, image: *const c_void) {
-        let function = Function::load(&CStr::from_ptr(image.cast()).to_string_lossy())?;
+        let function = Function::load(CStr::from_ptr(image.cast()))?;
         *module = Box::into_raw(Box::new(function)).cast();
     }
 
     fn cuModuleGetFunction(function: *mut CUfunction, module: CUmodule, name: *const c_char) {
-        require(
-            CStr::from_ptr(name) == c"batchnorm",
-            CUDA_ERROR_NOT_FOUND,
-            "the kernel must exist",
-        )?;
-        *function = module.cast();
+        let found = (*module.cast::<Function>()).named(CStr::from_ptr(name))?;
+        *function = Box::into_raw(Box::new(found)).cast();
+    }
+
+    fn cuOccupancyMaxActiveBlocksPerMultiprocessor(
+        blocks: *mut c_int, function: CUfunction, _: c_int, shared_bytes: usize,
+    ) {
+        current()?;
+        *blocks = (*function.cast::<Function>()).occupancy(shared_bytes as u32) as c_int;
     }
 
     fn cuFuncSetAttribute(

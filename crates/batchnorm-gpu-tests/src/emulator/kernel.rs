@@ -19,40 +19,31 @@ pub(super) const RESERVED_SHARED_BYTES: u32 = 1 << 10;
 /// What a function gets unless it asks for more.
 const DEFAULT_SHARED_BYTES: u32 = 48 << 10;
 
-/// The macros that the shim has as variables, and then the one that it does not need.
-const MACROS: [&str; 11] = [
-    "DTYPE",
-    "LANES",
-    "MIXED",
-    "UNIFORM",
-    "BACKWARD",
-    "REDUCES",
-    "ACTIVATION",
-    "RESIDUAL",
-    "GATES",
-    "BATCH",
-    "BLOCKS",
-];
+/// The shim's `Order`s. Their number is a prime, which keeps them out of step with a test's passes.
+const ORDERS: [u32; 7] = [0, 1, 2, 3 | 8, 4, 5 | 8, 6];
 
 #[repr(C)]
 struct Grid {
-    /// The values of [`MACROS`].
-    definitions: *const i32,
+    /// The compiler's, which define the variant.
+    options: *const c_char,
+    /// The kernel's name.
+    entry: *const c_char,
     params: *const u8,
     /// The start and end of each allocation that the kernel may touch, in order.
     allocations: *const [u64; 2],
     allocation_count: usize,
     blocks: u32,
     blocks_at_once: u32,
+    threads: u32,
     shared_bytes: u32,
-    /// The shim's `Order`.
     order: u32,
 }
 
 unsafe extern "C" {
     safe fn params_bytes() -> usize;
-    /// Returns what went wrong, or null. One thread at a time may call it.
-    fn emulate(grid: &Grid) -> *const c_char;
+    /// Counts the loads of tensors, and returns what went wrong, or null. One thread at a time may
+    /// call it.
+    fn emulate(grid: &Grid, loads: &mut u64) -> *const c_char;
 }
 
 #[unsafe(no_mangle)]
@@ -68,7 +59,8 @@ extern "C" fn f16_pair(low: f32, high: f32) -> u32 {
 /// A loaded variant.
 #[derive(Clone, Copy)]
 pub(super) struct Function {
-    definitions: [i32; MACROS.len()],
+    options: &'static CStr,
+    entry: &'static CStr,
     gpu: usize,
     pub(super) most_shared_bytes: u32,
 }
@@ -89,23 +81,32 @@ pub(super) struct Launch {
 }
 
 impl Function {
-    /// From an emulated image, which is the compiler's options.
-    pub(super) fn load(options: &str) -> Result<Self, CUresult> {
-        let runs = match (target(options.as_bytes()), capability(current()?)) {
+    /// A module is its first kernel. An emulated image is the compiler's options.
+    pub(super) fn load(image: &CStr) -> Result<Self, CUresult> {
+        let runs = match (target(image.to_bytes()), capability(current()?)) {
             ((Code::Machine, built), gpu) => built / 10 == gpu / 10 && built <= gpu,
             ((Code::Ptx, built), gpu) => built <= gpu,
         };
         require(runs, CUDA_ERROR_NO_BINARY_FOR_GPU, "the image must be for this GPU")?;
-        let value = |name| {
-            let prefix = format!("-D{name}=");
-            let value = options.split(' ').find_map(|option| option.strip_prefix(&prefix));
-            value.and_then(|value| value.parse().ok()).expect("every macro is defined")
-        };
-        Ok(Self {
-            definitions: MACROS.map(value),
-            gpu: current()?,
-            most_shared_bytes: DEFAULT_SHARED_BYTES,
-        })
+        let (options, entry) = (Box::leak(image.into()), c"batchnorm");
+        Ok(Self { options, entry, gpu: current()?, most_shared_bytes: DEFAULT_SHARED_BYTES })
+    }
+
+    /// Another kernel of the module.
+    pub(super) fn named(self, name: &CStr) -> Result<Self, CUresult> {
+        let entry = [c"batchnorm", c"pack_mask"].into_iter().find(|&entry| entry == name);
+        Ok(Self { entry: entry.ok_or(CUDA_ERROR_NOT_FOUND)?, ..self })
+    }
+
+    fn definition(&self, name: &str) -> u32 {
+        let (options, prefix) = (self.options.to_string_lossy(), format!("-D{name}="));
+        let value = options.split(' ').find_map(|option| option.strip_prefix(&prefix));
+        value.and_then(|value| value.parse().ok()).expect("the macro is defined")
+    }
+
+    /// How many blocks fit on a multiprocessor.
+    pub(super) fn occupancy(&self, shared_bytes: u32) -> u32 {
+        (SHARED_BYTES / (shared_bytes + RESERVED_SHARED_BYTES)).min(self.definition("BLOCKS"))
     }
 
     pub(super) unsafe fn launch(
@@ -117,8 +118,9 @@ impl Function {
         static THREADS: AtomicU32 = AtomicU32::new(0);
         thread_local!(static LAUNCHES: Cell<u32> = Cell::new(THREADS.fetch_add(1, Relaxed)));
         let &Launch { grid: [blocks, ..], shared_bytes, .. } = launch;
-        let shaped = blocks > 0 && launch.grid[1..] == [1, 1] && launch.block == [256, 1, 1];
-        require(shaped, CUDA_ERROR_INVALID_VALUE, "the grid is a row of blocks of 256 threads")?;
+        let threads = self.definition("THREADS");
+        let shaped = blocks > 0 && launch.grid[1..] == [1, 1] && launch.block == [threads, 1, 1];
+        require(shaped, CUDA_ERROR_INVALID_VALUE, "the grid is a row of the variant's blocks")?;
         require(
             self.gpu == current()?,
             CUDA_ERROR_INVALID_HANDLE,
@@ -130,28 +132,33 @@ impl Function {
             CUDA_ERROR_INVALID_VALUE,
             "shared memory must be within the function's limit",
         )?;
-        let [.., by_registers] = self.definitions;
-        let each = (SHARED_BYTES / (shared_bytes + RESERVED_SHARED_BYTES)).min(by_registers as u32);
         let blocks_at_once = if launch.residency == Residency::Cooperative { blocks } else { 1 };
-        let resident = blocks_at_once <= each * MULTIPROCESSORS;
-        require(resident, CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE, "the blocks must fit at once")?;
+        let multiprocessors = crate::USABLE_MULTIPROCESSORS.get().min(MULTIPROCESSORS);
+        let room = self.occupancy(shared_bytes) * multiprocessors;
+        if launch.residency == Residency::Cooperative && blocks > room {
+            return Err(CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE);
+        }
 
         let params = std::slice::from_raw_parts((*arguments).cast::<u8>(), params_bytes()).to_vec();
-        // A period of five keeps the four orders out of step with a test's two or four passes.
-        let order = LAUNCHES.replace(LAUNCHES.get() + 1) % 5;
+        let order = ORDERS[LAUNCHES.replace(LAUNCHES.get() + 1) as usize % ORDERS.len()];
         enqueue(launch.stream, move |state| {
             let own = state.allocations.iter().filter(|(_, (_, gpu))| *gpu == self.gpu);
             let allocations: Vec<_> = own.map(|(&start, &(end, _))| [start, end]).collect();
-            let fault = emulate(&Grid {
-                definitions: self.definitions.as_ptr(),
+            let mut loads = 0;
+            let grid = Grid {
+                options: self.options.as_ptr(),
+                entry: self.entry.as_ptr(),
                 params: params.as_ptr(),
                 allocations: allocations.as_ptr(),
                 allocation_count: allocations.len(),
                 blocks,
                 blocks_at_once,
+                threads,
                 shared_bytes,
                 order,
-            });
+            };
+            let fault = emulate(&grid, &mut loads);
+            crate::note(|trace| trace.loads += loads);
             let why = if fault.is_null() { c"" } else { CStr::from_ptr(fault) };
             require(fault.is_null(), CUDA_ERROR_LAUNCH_FAILED, &why.to_string_lossy())
         })

@@ -12,7 +12,7 @@ macro_rules! library {
     ($status:ty = $success:expr; $(fn $name:ident($($arg:tt: $type:ty),* $(,)?) $body:block)*) => {
         $(unsafe extern "C" fn $name($($arg: $type),*) -> $status {
             let _: unsafe fn($($type),*) -> $status = sys::$name;
-            crate::CALLS.with_borrow_mut(|log| log.as_mut().map(|it| it.push(stringify!($name))));
+            crate::note(|trace| trace.calls.push(stringify!($name)));
             #[allow(unused_mut, reason = "some bodies change what they capture")]
             let mut body = || -> Result<(), $status> {
                 $body;
@@ -28,7 +28,6 @@ macro_rules! library {
 }
 
 mod cudnn;
-mod cudnn_math;
 mod driver;
 mod kernel;
 mod nvrtc;
@@ -37,7 +36,12 @@ mod state;
 use std::process::Command;
 
 /// Loads the stand-ins under the real libraries' names, which the loader then looks no further for.
+/// Unless a folder is named for compiled kernels, it names a place where none can be kept.
 pub(crate) fn install() {
+    if std::env::var_os("BATCHNORM_CACHE_DIR").is_none() {
+        // SAFETY: Rust's readers of the environment take a lock, and the tests start no others.
+        unsafe { std::env::set_var("BATCHNORM_CACHE_DIR", "/dev/null") };
+    }
     let nvrtc = format!("libnvrtc.so.{}", nvrtc::MAJOR);
     load(&["libcuda.so.1", "libcuda.so"], &[driver::exports(), driver::versioned()].concat());
     load(&[&nvrtc, "libnvrtc.so"], &nvrtc::exports());

@@ -37,7 +37,8 @@ library! {
     Status = Status::NVRTC_SUCCESS;
 
     fn nvrtcVersion(major: *mut c_int, minor: *mut c_int) {
-        (*major, *minor) = (MAJOR, 0);
+        // No real one has this version, so neither takes the other's images from a cache.
+        (*major, *minor) = (MAJOR, 99);
     }
 
     fn nvrtcGetNumSupportedArchs(count: *mut c_int) {

@@ -1,40 +1,50 @@
 //! Choosing a backend and a GPU, and what goes wrong in doing so.
 
+use batchnorm::backend::Arg;
 use batchnorm::gpu::Gpu;
-use batchnorm::{Arg, Context, Device, Error, Invalid, Layout, Op, Reason, Stream, View, ViewMut};
-use batchnorm_gpu_tests::skip;
+use batchnorm::{
+    Buffer, Context, DType, Device, Error, Invalid, Layout, Op, Reason, Stream, View, ViewMut,
+};
+use batchnorm_gpu_tests::{Machine, skip, trace};
 use cudarc::driver::result::ctx;
 
 use crate::on_gpu;
 use crate::step::{Step, contexts};
 
 #[test]
-fn cudnn_is_asked_first_and_our_kernels_take_the_rest() {
+fn our_kernels_come_first_and_take_what_a_preferred_cudnn_refuses_but_not_a_named_one() {
     on_gpu(|_, gpu| {
-        let (context, layout) =
-            (Context::builder().build().unwrap(), Layout::channels_first(&[2, 1]).unwrap());
-        let (x, mut y) = (gpu.upload(&[1f32, 3.]).unwrap(), gpu.zeros::<f32>(2).unwrap());
+        let layout = Layout::channels_first(&[2, 1]).unwrap();
+        let (x, mut y) = (gpu.upload(&[0f32, 1., 3.]).unwrap(), gpu.zeros::<f32>(2).unwrap());
         let two = gpu.upload(&[2f32]).unwrap();
-        for (epsilon, backend, expected) in
-            [(3.0, "cudnn", [1., 3.]), (0.0, "cuda", [0., 4.]), (1e-50, "cuda", [0., 4.])]
-        {
-            let op = Op::forward(
-                View::new(&x, &layout).unwrap(),
-                ViewMut::new(&mut y, &layout).unwrap(),
-            );
-            let op = op.scale(&two).shift(&two).epsilon(epsilon);
-            assert_eq!(context.plan(&op).unwrap().backend(), backend);
-            context.run(op).unwrap();
-            let close = |(y, expected): (&f32, f32)| (y - expected).abs() < 1e-5;
-            assert!(y.to_vec().unwrap().iter().zip(expected).all(close));
-        }
+        // SAFETY: these are the buffer's last two values.
+        let unaligned = unsafe {
+            Buffer::from_raw_parts(x.address().add(1).cast(), 2, DType::F32, gpu.device())
+        };
+        let [context, preferring, naming] = [
+            Context::builder(),
+            Context::builder().prefer("cudnn"),
+            Context::builder().only("cudnn"),
+        ]
+        .map(|it| it.build().unwrap());
+        let mut run = |context: &Context| {
+            let x = View::new(unaligned, &layout).unwrap();
+            let op = Op::forward(x, ViewMut::new(&mut y, &layout).unwrap());
+            let op = op.scale(&two).shift(&two).epsilon(3.0);
+            (context.plan(&op).unwrap().backend(), context.run(op), y.to_vec().unwrap())
+        };
+        let (_, refused, untouched) = run(&naming);
+        assert!(refused.unwrap_err().to_string().contains("x is not aligned to 16 bytes"));
+        assert_eq!(untouched, [0., 0.]);
+        assert_eq!(run(&preferring), ("cudnn", Ok(()), vec![1., 3.]));
+        assert_eq!(run(&context), ("cuda", Ok(()), vec![1., 3.]));
         let versions = context.backends().into_iter().filter(|it| it.name.starts_with("cud"));
         assert_eq!(versions.map(|it| println!("{}", it.version.unwrap())).count(), 2);
     });
 }
 
 #[test]
-fn host_memory_in_a_gpu_call_is_an_error_and_a_mask_is_refused() {
+fn host_memory_in_a_gpu_call_is_an_error() {
     on_gpu(|_, gpu| {
         let layout = Layout::channels_first(&[2, 1]).unwrap();
         let (x, mut y) = (gpu.upload(&[1f32, 3.]).unwrap(), gpu.zeros::<f32>(2).unwrap());
@@ -43,12 +53,27 @@ fn host_memory_in_a_gpu_call_is_an_error_and_a_mask_is_refused() {
             batchnorm::run(Op::forward(x, ViewMut::new(&mut y, &layout).unwrap()).scale(&[1f32]));
         let (expected, actual) = (gpu.device(), Device::Host);
         assert_eq!(outcome, Err(Invalid::Device { arg: Arg::Scale, expected, actual }.into()));
-
-        let mask = gpu.upload(&[1u8, 1]).unwrap();
-        let outcome =
-            batchnorm::run(Op::forward(x, ViewMut::new(&mut y, &layout).unwrap()).mask(&mask));
-        assert!(outcome.unwrap_err().to_string().contains("cuda cannot take mask"));
         assert_eq!(y.to_vec().unwrap(), [0., 0.]);
+    });
+}
+
+/// The first GPU has cuDNN's fused kernels, and the second only its plain calls.
+#[test]
+fn cudnn_gets_each_tensor_in_its_role() {
+    on_gpu(|machine, _| {
+        if machine == Machine::Real {
+            return skip("only the emulator lists the arguments that it gets");
+        }
+        let [.., cudnn] = contexts();
+        for mut step in [0, 1].map(|gpu| Step::new(Gpu::new(gpu).unwrap(), 1)) {
+            let given = trace(|| step.run(&cudnn, Stream::default()).unwrap()).cudnn_arguments;
+            for (role, allowed) in step.cudnn_arguments() {
+                let actual = Vec::from_iter(given.iter().filter(|it| it.0 == role).map(|it| it.1));
+                assert!(actual.contains(&allowed[0]), "{role}");
+                assert!(actual.iter().all(|it| allowed.contains(it)), "{role}");
+            }
+            assert!(!given.iter().any(|it| it.0 == "added to"));
+        }
     });
 }
 

@@ -3,13 +3,18 @@
 mod conformance;
 mod device;
 mod facade;
+mod layer;
+mod masks;
+mod real_data;
+mod schedules;
+mod statistics;
 mod step;
 mod streams;
 
 use std::sync::{PoisonError, RwLock};
 
 use batchnorm::gpu::{Cuda, Gpu};
-use batchnorm_cuda::Tuning;
+use batchnorm_cuda::{PipelineTuning, Tuning};
 use batchnorm_gpu_tests::Machine;
 
 /// Waiting for a GPU spoils every capture on it, so a test that captures runs alone.
@@ -35,7 +40,19 @@ fn start(test: impl FnOnce(Machine, &'static Gpu)) {
 /// Our kernels with barriers for free, so that even small tensors are spread over teams of blocks.
 fn in_teams(adjust: impl FnOnce(&mut Tuning)) -> Cuda {
     let mut tuning = Tuning::default();
-    (tuning.barrier_us, tuning.group_us, tuning.latency_us) = (0.0, 0.0, 1e3);
+    (tuning.barrier_us, tuning.channel_block_us, tuning.latency_us) = (0.0, 0.0, 1e3);
     adjust(&mut tuning);
     Cuda::new().with_tuning(tuning)
+}
+
+/// The pipeline with a reward for each exchange, so that one team takes many channel blocks.
+/// Every tensor counts as large, and none as too narrow.
+fn pipelined_in_teams(adjust: impl FnOnce(&mut PipelineTuning)) -> Cuda {
+    let in_teams = in_teams(|tuning| {
+        let it = &mut tuning.pipeline;
+        (it.exchange, it.cooperation) = (-1e6, -1e6);
+        (it.small_bytes, it.least_row_bytes, it.least_plane_bytes) = (0, 0, 0);
+        adjust(it);
+    });
+    in_teams.pipelined()
 }

@@ -1,17 +1,19 @@
-//! A training step that both backends take, and that uses all that a call can: scratch, an
-//! attachment, the running update and its counter.
+//! A training step that every backend takes, and that uses all that a call can: scratch, a
+//! workspace, the running update and its counter.
 
+use batchnorm::backend::Arg;
 use batchnorm::gpu::{DeviceBuffer, Gpu};
-use batchnorm::{Activation, Arg, Context, Layout, Momentum, Op, Result, Running, SavedMut};
-use batchnorm::{Device, SavedRef, Stream, Tag, View, ViewMut, f16};
+use batchnorm::{Activation, Context, ForwardRecord, Layout, Momentum, Op, Result, Running};
+use batchnorm::{SavedMut, SavedRef, Stream, View, ViewMut, f16};
 use batchnorm_testkit::ordinary;
 
 const CHANNELS: usize = 16;
 
-/// A context of each GPU backend alone.
-pub(crate) fn contexts() -> [Context; 2] {
-    let builder = || Context::builder().backend(crate::in_teams(|_| {}));
-    ["cuda", "cudnn"].map(|name| builder().only(name).build().unwrap())
+/// A context of the general kernel alone, one of the pipeline, and one of cuDNN.
+pub(crate) fn contexts() -> [Context; 3] {
+    let (general, pipeline) = (crate::in_teams(|_| {}), crate::pipelined_in_teams(|_| {}));
+    [(general, "cuda"), (pipeline, "cuda"), (general, "cudnn")]
+        .map(|(backend, name)| Context::builder().backend(backend).only(name).build().unwrap())
 }
 
 pub(crate) struct Step {
@@ -20,10 +22,10 @@ pub(crate) struct Step {
     inputs: [DeviceBuffer<f16>; 3],
     /// `y`, `dx` and `dresidual`.
     outputs: [DeviceBuffer<f16>; 3],
-    affine: DeviceBuffer<f32>,
+    affine: [DeviceBuffer<f32>; 2],
     /// The running mean and variance, `dscale`, and what forward saves.
     results: [DeviceBuffer<f32>; 4],
-    attachment: DeviceBuffer<u8>,
+    workspace: DeviceBuffer<u8>,
     pub(crate) batches: DeviceBuffer<u64>,
 }
 
@@ -34,9 +36,9 @@ impl Step {
         Self {
             inputs: [Arg::X, Arg::Residual, Arg::Dy].map(input),
             outputs: [(); 3].map(|()| gpu.zeros(layout.span()).unwrap()),
-            affine: gpu.upload(&[0.5; CHANNELS]).unwrap(),
+            affine: [0.5, 0.25].map(|it| gpu.upload(&[it; CHANNELS]).unwrap()),
             results: [1, 1, 1, 4].map(|arrays| gpu.zeros(arrays * CHANNELS).unwrap()),
-            attachment: gpu.zeros(1 << 20).unwrap(),
+            workspace: gpu.zeros(1 << 20).unwrap(),
             batches: gpu.zeros(1).unwrap(),
             layout,
         }
@@ -44,26 +46,45 @@ impl Step {
 
     pub(crate) fn run(&mut self, context: &Context, stream: Stream) -> Result<()> {
         let Self {
-            layout, inputs, outputs: [y, dx, dresidual], affine, attachment, batches, ..
+            layout, inputs, outputs: [y, dx, dresidual], affine, workspace, batches, ..
         } = self;
         let [mean, variance, dscale, saved] = &mut self.results;
         let [x, residual, dy] = inputs.each_ref().map(|input| View::new(input, layout).unwrap());
-        let mut tag = Tag::NONE;
+        let mut record = ForwardRecord::default();
         let forward = Op::forward(x, ViewMut::new(&mut *y, layout)?)
             .update(Running::new(mean, variance).batches(batches).momentum(Momentum::Cumulative))
-            .save(SavedMut::lent_with_attachment(&mut *saved, &mut *attachment, &mut tag))
+            .save(SavedMut::lent(&mut *saved).with_workspace(&mut *workspace))
+            .record(&mut record)
             .residual(residual)
-            .shift(&*affine);
-        context.run(forward.scale(&*affine).activation(Activation::Relu).stream(stream))?;
-        // On the emulator's second GPU, cuDNN has no kernel that leaves an attachment.
-        assert!(tag != Tag::NONE || x.device() != Device::Cuda(0));
+            .shift(&affine[1]);
+        context.run(forward.scale(&affine[0]).activation(Activation::Relu).stream(stream))?;
         let backward =
-            Op::backward(x, dy, SavedRef::lent_with_attachment(&*saved, &*attachment, tag))
+            Op::backward(x, dy, SavedRef::new(&*saved, &record).with_workspace(&*workspace))
                 .output(View::new(&*y, layout)?)
                 .dx(ViewMut::new(dx, layout)?)
                 .dresidual(ViewMut::new(dresidual, layout)?)
                 .dscale(dscale);
-        context.run(backward.scale(&*affine).activation(Activation::Relu).stream(stream))
+        context.run(backward.scale(&affine[0]).activation(Activation::Relu).stream(stream))
+    }
+
+    /// The addresses that cuDNN's arguments must have, by their names.
+    pub(crate) fn cudnn_arguments(&self) -> Vec<(&'static str, Vec<usize>)> {
+        let [x, residual, dy] = self.inputs.each_ref().map(|it| it.address().addr());
+        let [y, dx, dresidual] = self.outputs.each_ref().map(|it| it.address().addr());
+        let [.., dscale, saved] = self.results.each_ref().map(|it| it.address().addr());
+        let array = |index| saved + index * CHANNELS * size_of::<f32>();
+        vec![
+            ("x", vec![x]),
+            ("y", vec![y]),
+            ("z", vec![residual]),
+            ("dx", vec![dx]),
+            ("dz", vec![dresidual]),
+            // Unfused, the batch norm's gradient is what the ReLU has left in dresidual.
+            ("dy", vec![dy, dresidual]),
+            ("scale", vec![self.affine[0].address().addr()]),
+            ("dscale", vec![dscale]),
+            ("inverse", vec![array(3)]),
+        ]
     }
 
     pub(crate) fn y(&self) -> Vec<f32> {

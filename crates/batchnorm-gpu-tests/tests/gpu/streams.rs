@@ -3,7 +3,7 @@
 use std::thread;
 
 use batchnorm::gpu::Gpu;
-use batchnorm_gpu_tests::{Machine, library_calls, skip};
+use batchnorm_gpu_tests::{Machine, skip, trace};
 use batchnorm_testkit::Memory;
 
 use crate::device::Queue;
@@ -37,7 +37,7 @@ fn a_warm_call_neither_allocates_nor_waits() {
         }
         for context in contexts() {
             let (queue, mut step) = (Queue::new(gpu), Step::new(gpu, 1));
-            let mut calls = || library_calls(|| step.run(&context, queue.stream()).unwrap());
+            let mut calls = || trace(|| step.run(&context, queue.stream()).unwrap()).calls;
             let is_costly = |name: &str| {
                 ["Alloc", "Free", "Synchronize", "Create", "Module", "nvrtc"]
                     .iter()
@@ -110,7 +110,7 @@ fn a_gpu_with_no_memory_pools_asks_for_a_graphs_scratch() {
 fn the_scratch_of_short_lived_streams_is_freed() {
     alone_on_gpu(|machine, gpu| {
         let lend = |_| gpu.with_scratch(Queue::new(gpu).stream(), 1, |_| Ok(())).unwrap();
-        let calls = library_calls(|| (0..300).for_each(lend));
+        let calls = trace(|| (0..300).for_each(lend)).calls;
         let freed = calls.iter().filter(|&&name| name == "cuMemFree_v2").count();
         assert!(machine == Machine::Real || freed >= 300 - 256, "{freed}");
     });

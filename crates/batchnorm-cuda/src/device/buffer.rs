@@ -3,10 +3,9 @@
 use std::marker::PhantomData;
 
 use batchnorm_core::{Buffer, BufferMut, Result, Stored, try_resize};
-use cudarc::driver::{result, sys};
+use cudarc::driver::sys::CUresult;
 
-use crate::Gpu;
-use crate::gpu::{allocation_failure, failure};
+use super::context::Context;
 
 /// Values in a GPU's memory. References to it convert into buffers, as references to a `Vec` do, so
 /// with a layout it makes a tensor: `View::new(&buffer, &layout)`.
@@ -15,58 +14,58 @@ use crate::gpu::{allocation_failure, failure};
 /// captured on it.
 #[derive(Debug)]
 pub struct DeviceBuffer<T> {
-    gpu: &'static Gpu,
+    context: &'static Context,
     /// Zero if it is empty.
-    address: sys::CUdeviceptr,
+    address: u64,
     len: usize,
     values: PhantomData<T>,
 }
 
-impl Gpu {
-    /// A copy of `values` on this GPU.
-    pub fn upload<T: Stored>(&'static self, values: &[T]) -> Result<DeviceBuffer<T>> {
+impl<T: Stored> DeviceBuffer<T> {
+    pub(crate) fn upload(context: &'static Context, values: &[T]) -> Result<Self> {
         // SAFETY: the allocation is as long as the slice.
-        self.allocate(values.len(), |address| unsafe { result::memcpy_htod_sync(address, values) })
-    }
-
-    /// `len` zeros on this GPU.
-    pub fn zeros<T: Stored>(&'static self, len: usize) -> Result<DeviceBuffer<T>> {
-        // SAFETY: that is the allocation's size.
-        self.allocate(len, |address| unsafe {
-            result::memset_d8_sync(address, 0, len * size_of::<T>())
+        Self::allocate(context, values.len(), |address, bytes| unsafe {
+            context.api.cuMemcpyHtoD_v2(address, values.as_ptr().cast(), bytes)
         })
     }
 
-    fn allocate<T>(
-        &'static self,
+    pub(crate) fn zeros(context: &'static Context, len: usize) -> Result<Self> {
+        // SAFETY: that is the allocation's size.
+        Self::allocate(context, len, |address, bytes| unsafe {
+            context.api.cuMemsetD8_v2(address, 0, bytes)
+        })
+    }
+
+    fn allocate(
+        context: &'static Context,
         len: usize,
-        fill: impl FnOnce(sys::CUdeviceptr) -> Result<(), result::DriverError>,
-    ) -> Result<DeviceBuffer<T>> {
-        let mut buffer = DeviceBuffer { gpu: self, address: 0, len, values: PhantomData };
+        fill: impl FnOnce(u64, usize) -> CUresult,
+    ) -> Result<Self> {
+        let (api, mut buffer) =
+            (context.api, Self { context, address: 0, len, values: PhantomData });
         if len > 0 {
-            let (_current, bytes) = (self.enter()?, len.saturating_mul(size_of::<T>()));
+            let (_current, bytes, mut address) =
+                (context.enter()?, len.saturating_mul(size_of::<T>()), 0);
             // SAFETY: nothing reads the memory before it is filled.
-            buffer.address =
-                unsafe { result::malloc_sync(bytes) }.map_err(allocation_failure(bytes))?;
-            fill(buffer.address).map_err(failure("filling a new buffer"))?;
+            api.check_allocation(bytes, unsafe { api.cuMemAlloc_v2(&mut address, bytes) })?;
+            buffer.address = address;
+            api.check("filling a new buffer", fill(address, bytes))?;
             // The fill may still be under way, and a non-blocking stream would not wait for it.
-            self.synchronize()?;
+            context.synchronize()?;
         }
         Ok(buffer)
     }
-}
 
-impl<T: Stored> DeviceBuffer<T> {
     /// Waits for the GPU, and copies the values to the host.
     pub fn to_vec(&self) -> Result<Vec<T>> {
-        let mut values = Vec::new();
+        let (api, mut values) = (self.context.api, Vec::<T>::new());
         try_resize(&mut values, self.len)?;
-        let _current = self.gpu.enter()?;
-        self.gpu.synchronize()?;
+        let _current = self.context.enter()?;
+        self.context.synchronize()?;
         if self.len > 0 {
+            let (to, bytes) = (values.as_mut_ptr().cast(), self.len * size_of::<T>());
             // SAFETY: both hold `len` values.
-            unsafe { result::memcpy_dtoh_sync(&mut values, self.address) }
-                .map_err(failure("downloading"))?;
+            api.check("downloading", unsafe { api.cuMemcpyDtoH_v2(to, self.address, bytes) })?;
         }
         Ok(values)
     }
@@ -95,7 +94,7 @@ impl<T: Stored> DeviceBuffer<T> {
 // or joins the same default stream. Any other stream is the unsafe caller's to answer for.
 impl<'a, T: Stored> From<&'a DeviceBuffer<T>> for Buffer<'a> {
     fn from(buffer: &'a DeviceBuffer<T>) -> Self {
-        let device = buffer.gpu.device();
+        let device = buffer.context.device;
         // SAFETY: the memory is initialised, and borrowed for `'a`.
         unsafe {
             Self::from_raw_parts(buffer.address().cast(), buffer.scalars(), T::SCALAR, device)
@@ -105,7 +104,7 @@ impl<'a, T: Stored> From<&'a DeviceBuffer<T>> for Buffer<'a> {
 
 impl<'a, T: Stored> From<&'a mut DeviceBuffer<T>> for BufferMut<'a> {
     fn from(buffer: &'a mut DeviceBuffer<T>) -> Self {
-        let device = buffer.gpu.device();
+        let device = buffer.context.device;
         // SAFETY: the memory is initialised, and borrowed exclusively for `'a`.
         unsafe {
             Self::from_raw_parts(buffer.address().cast(), buffer.scalars(), T::SCALAR, device)
@@ -115,20 +114,6 @@ impl<'a, T: Stored> From<&'a mut DeviceBuffer<T>> for BufferMut<'a> {
 
 impl<T> Drop for DeviceBuffer<T> {
     fn drop(&mut self) {
-        self.gpu.free(self.address);
-    }
-}
-
-impl Gpu {
-    /// Frees an allocation once no work can be using it. If the GPU has failed, there is nothing
-    /// left to free.
-    pub(crate) fn free(&self, address: sys::CUdeviceptr) {
-        if address != 0
-            && let Ok(_current) = self.enter()
-            && self.synchronize().is_ok()
-        {
-            // SAFETY: the caller owned the allocation, and the GPU is idle.
-            let _ = unsafe { result::free_sync(address) };
-        }
+        self.context.free(self.address);
     }
 }
