@@ -18,12 +18,17 @@ const EXECUTABLES: &str = if cfg!(windows) { "Scripts" } else { "bin" };
 /// All commands share one environment in the cache folder. It is created on first use, and only
 /// what it lacks is downloaded.
 pub(crate) fn with(sh: &Shell, requirements: &[&str]) -> Result<PathBuf> {
+    apart(sh, "python", requirements)
+}
+
+/// [`with`] in an environment of this name, for packages that conflict with the shared one's.
+pub(crate) fn apart(sh: &Shell, name: &str, requirements: &[&str]) -> Result<PathBuf> {
     let cache = paths::cache()?;
     // Two pips in one environment corrupt it.
-    let lock = File::create(cache.join("python.lock"))?;
+    let lock = File::create(cache.join(format!("{name}.lock")))?;
     lock.lock()?;
 
-    let python = environment(sh, &cache.join("python"))?;
+    let python = environment(sh, &cache.join(name))?;
     let files = requirements.iter().map(|name| format!("-rxtask/requirements/{name}.txt"));
     cmd!(sh, "{python} -m pip install --quiet --disable-pip-version-check {files...}").run()?;
     Ok(python)

@@ -1,9 +1,9 @@
 //! The Python package: its tests and `cargo xtask bench-torch`.
 
 use std::env::consts::{DLL_PREFIX, DLL_SUFFIX};
-use std::path::PathBuf;
+use std::path::{Path, PathBuf};
 
-use anyhow::Result;
+use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
 
 use crate::{onednn, paths, python};
@@ -15,19 +15,23 @@ const EXTENSION: &str = if cfg!(windows) { "_native.pyd" } else { "_native.abi3.
 /// Runs the quick tests. `selection` is what the Rust tests were built with, so that only the
 /// extension itself is left to compile.
 pub(crate) fn test(sh: &Shell, selection: &[&str]) -> Result<()> {
-    cmd!(sh, "cargo build {selection...} --lib --tests").run()?;
-    pytest(sh, "not full")
+    cmd!(sh, "cargo build {selection...} --lib --tests --example emulator").run()?;
+    pytest(sh, &python::with(sh, &[REQUIREMENTS])?, "not full")
 }
 
-/// After [`test`], runs the slow tests.
+/// After [`test`], runs the slow tests, and the quick ones on the oldest PyTorch that we support.
 pub(crate) fn test_fully(sh: &Shell) -> Result<()> {
-    pytest(sh, "full")
+    pytest(sh, &python::with(sh, &[REQUIREMENTS, "transformers"])?, "full")?;
+    pytest(sh, &python::apart(sh, "python-oldest", &["pytorch-oldest"])?, "not full")
 }
 
-fn pytest(sh: &Shell, marks: &str) -> Result<()> {
-    let (python, folder) = (python::with(sh, &[REQUIREMENTS])?, assemble(sh, "debug")?);
-    let pytest = cmd!(sh, "{python} -m pytest --quiet -m {marks} {PACKAGE}");
-    Ok(pytest.env("PYTHONPATH", folder).env("LD_LIBRARY_PATH", onednn::library_path(sh)?).run()?)
+fn pytest(sh: &Shell, python: &Path, marks: &str) -> Result<()> {
+    let folder = assemble(sh, "debug")?;
+    let emulator = folder.with_file_name("examples/libemulator.so");
+    let pytest = cmd!(sh, "{python} -m pytest --quiet -m {marks} {PACKAGE}")
+        .envs(cfg!(target_os = "linux").then_some(("BATCHNORM_EMULATOR", emulator)))
+        .env("PYTHONPATH", folder);
+    Ok(pytest.env("LD_LIBRARY_PATH", onednn::library_path(sh)?).run()?)
 }
 
 /// Puts the Python source and a profile's extension together. Returns the folder to import from.
@@ -45,13 +49,24 @@ pub(crate) fn assemble(sh: &Shell, profile: &str) -> Result<PathBuf> {
     }
     let library = built.join(format!("{DLL_PREFIX}batchnorm_py{DLL_SUFFIX}"));
     sh.copy_file(library, folder.join("batchnorm").join(EXTENSION))?;
+
+    // As an installer would, so that `torch.compile` finds our backend by its name.
+    let project = sh.read_file(source.with_file_name("pyproject.toml"))?;
+    let (_, rest) = project.split_once("[project.entry-points.").context("no entry points")?;
+    let table = rest.split("\n\n").next().unwrap_or(rest).replace('"', "");
+    let metadata = folder.join("batchnorm.dist-info");
+    sh.write_file(metadata.join("METADATA"), "Name: batchnorm\n")?;
+    sh.write_file(metadata.join("entry_points.txt"), format!("[{table}\n"))?;
     Ok(folder)
 }
 
-/// Times the Python package beside PyTorch. `cargo xtask bench-torch --help` lists the options.
+/// Times whole PyTorch models. `cargo xtask bench-torch models --help` lists the options.
 #[derive(clap::Args)]
 #[command(disable_help_flag = true)]
 pub(crate) struct Bench {
+    /// The script, in the package's `benches` folder.
+    #[arg(value_parser = ["models"])]
+    script: String,
     /// They go to the script.
     #[arg(allow_hyphen_values = true, trailing_var_arg = true)]
     options: Vec<String>,
@@ -61,7 +76,7 @@ impl Bench {
     pub(crate) fn run(&self, sh: &Shell) -> Result<()> {
         cmd!(sh, "cargo build --release --package batchnorm-py").run()?;
         let (python, folder) = (python::with(sh, &[REQUIREMENTS])?, assemble(sh, "release")?);
-        let script = paths::workspace()?.join(PACKAGE).join("benches/speed.py");
+        let script = paths::workspace()?.join(PACKAGE).join(format!("benches/{}.py", self.script));
         // The files that the options name are relative to where the user is.
         let _user = sh.push_dir(std::env::current_dir()?);
         let options = &self.options;

@@ -20,8 +20,9 @@ def main() -> None:
     torch.manual_seed(0)
     stock = nn.Sequential(nn.Conv2d(3, 8, 3), nn.BatchNorm2d(8), nn.ReLU())
     ours = batchnorm.torch.convert(copy.deepcopy(stock), fuse=True)
-    assert isinstance(ours[1], batchnorm.torch.BatchNorm2d)
     x = torch.randn(4, 3, 16, 16)
+    assert batchnorm.torch.summary(ours, x)[0][1:3] == (("relu",), "native")
+    assert "batchnorm" in torch.compiler.list_backends()
     for model in stock, ours:
         model(x).square().mean().backward()
         torch.optim.SGD(model.parameters(), lr=1.0).step()

@@ -1,15 +1,14 @@
 //! What Python passes to a call, checked and put in the facade's terms.
 
-use batchnorm::{Activation, DType, Layout, Momentum, Op, Running, Scalar, View};
+use batchnorm::memory::Scalar;
+use batchnorm::{Activation, DType, Device, Layout, Momentum, Op, Running, View};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::sync::PyOnceLock;
 
 use crate::error::{Opaque, OrRaise, error};
-use crate::sync::Group;
-use crate::tensor::{Output, Tensor};
-
-pub(crate) type Object<'py> = Bound<'py, PyAny>;
+use crate::sync::Ranks;
+use crate::tensor::{Object, Output, Tensor};
 
 /// The tensors that have gradients: the input, the weight, the bias and the residual.
 pub(crate) type Inputs<'py> =
@@ -27,26 +26,21 @@ pub(crate) struct Options<'py> {
     activation: Option<PyBackedStr>,
     negative_slope: f64,
     mask: Option<Object<'py>>,
-    pub(crate) group: Option<Bound<'py, Group>>,
+    pub(crate) group: Option<Ranks<'py>>,
 }
 
-impl Options<'_> {
+impl<'py> Options<'py> {
     fn activation(&self) -> PyResult<Activation> {
-        Ok(match self.activation.as_deref() {
-            None => Activation::Identity,
-            Some("relu") => Activation::Relu,
-            Some("relu6") => Activation::Relu6,
-            Some("leaky_relu") => Activation::LeakyRelu { slope: self.negative_slope },
-            Some("silu") => Activation::Silu,
-            Some(other) => return Err(error(format!("there is no activation called {other:?}"))),
+        let named = self.activation.as_deref().map(str::parse).transpose().map_err(error)?;
+        Ok(match named.unwrap_or_default() {
+            Activation::LeakyRelu { .. } => Activation::LeakyRelu { slope: self.negative_slope },
+            activation => activation,
         })
     }
 
     /// The running mean and variance, if there are any.
-    fn running(
-        &self,
-        borrow: fn(&Object, &'static str) -> PyResult<Tensor>,
-    ) -> PyResult<Option<[Tensor; 2]>> {
+    fn running(&self) -> PyResult<Option<[Tensor<'py>; 2]>> {
+        let borrow = Tensor::borrow;
         match (&self.running_mean, &self.running_var) {
             (Some(mean), Some(variance)) => {
                 Ok(Some([borrow(mean, "running_mean")?, borrow(variance, "running_var")?]))
@@ -59,14 +53,14 @@ impl Options<'_> {
 }
 
 /// A tensor of the input's shape.
-pub(crate) struct Data {
-    tensor: Tensor,
+pub(crate) struct Data<'py> {
+    pub(crate) tensor: Tensor<'py>,
     pub(crate) layout: Layout,
     pub(crate) dtype: DType,
 }
 
-impl Data {
-    pub(crate) fn borrow(object: &Object, name: &'static str) -> PyResult<Self> {
+impl<'py> Data<'py> {
+    pub(crate) fn borrow(object: &Object<'py>, name: &'static str) -> PyResult<Self> {
         let tensor = Tensor::borrow(object, name)?;
         let Scalar::Float(dtype) = tensor.scalar else {
             return Err(error(format!("{name} cannot be {}", object.getattr("dtype")?)));
@@ -98,7 +92,7 @@ impl Data {
 
     /// Checks a per-channel tensor. Returns a copy if the facade cannot take it as it is: PyTorch
     /// also allows strides, and half precision.
-    fn staged(&self, tensor: &Tensor) -> PyResult<Option<Output>> {
+    fn staged(&self, tensor: &Tensor<'py>) -> PyResult<Option<Output<'py>>> {
         let (name, channels, param) = (tensor.name, self.layout.channels(), self.dtype.param());
         if tensor.dims.iter().product::<usize>() != channels {
             let actual = &tensor.dims;
@@ -106,7 +100,10 @@ impl Data {
         }
         if tensor.scalar != param.into() && tensor.scalar != self.dtype.into() {
             let (data, actual) = (self.dtype, tensor.scalar);
-            return Err(error(format!("{name} must be {param} for {data} input, got {actual}")));
+            let message = format!("{name} must be {param} for {data} input, got {actual}");
+            // PyTorch's CUDA kernels take more mixtures of types than its CPU kernels do.
+            let is_final = self.tensor.device == Device::Host;
+            return Err(if is_final { error(message) } else { Opaque::new_err(message) });
         }
         if tensor.dims.len() != 1 {
             return Err(Opaque::new_err(format!("{name} is not a vector")));
@@ -115,40 +112,40 @@ impl Data {
         (!usable).then(|| tensor.packed(param.into())).transpose()
     }
 
-    fn per_channel(&self, tensor: Tensor) -> PyResult<Tensor> {
+    fn per_channel(&self, tensor: Tensor<'py>) -> PyResult<Tensor<'py>> {
         Ok(self.staged(&tensor)?.map_or(tensor, Output::into_tensor))
     }
 }
 
 /// Borrows a mask, in row-major order.
-pub(crate) fn borrow_mask(object: &Object) -> PyResult<Tensor> {
+pub(crate) fn borrow_mask<'py>(object: &Object<'py>) -> PyResult<Tensor<'py>> {
     let mask = Tensor::borrow(object, "mask")?;
     Ok(if mask.is_contiguous() { mask } else { mask.packed(mask.scalar)?.into_tensor() })
 }
 
 /// All that forward and backward both read.
-pub(crate) struct Operands {
-    pub(crate) x: Data,
-    weight: Option<Tensor>,
-    bias: Option<Tensor>,
-    residual: Option<Data>,
-    mask: Option<Tensor>,
+pub(crate) struct Operands<'py> {
+    pub(crate) x: Data<'py>,
+    weight: Option<Tensor<'py>>,
+    bias: Option<Tensor<'py>>,
+    residual: Option<Data<'py>>,
+    mask: Option<Tensor<'py>>,
     /// The mean and variance to normalise by, in place of the batch's.
-    pub(crate) given: Option<[Tensor; 2]>,
+    pub(crate) given: Option<[Tensor<'py>; 2]>,
     epsilon: f64,
     pub(crate) activation: Activation,
 }
 
-impl Operands {
+impl<'py> Operands<'py> {
     pub(crate) fn new(
-        (input, weight, bias, residual): &Inputs,
-        options: &Options,
+        (input, weight, bias, residual): &Inputs<'py>,
+        options: &Options<'py>,
     ) -> PyResult<Self> {
         let x = Data::borrow(input, "input")?;
-        let per_channel = |object: &Option<Object>, name| {
+        let per_channel = |object: &Option<Object<'py>>, name| {
             object.as_ref().map(|object| x.per_channel(Tensor::borrow(object, name)?)).transpose()
         };
-        let given = if options.training { None } else { options.running(Tensor::borrow)? };
+        let given = if options.training { None } else { options.running()? };
         Ok(Self {
             weight: per_channel(weight, "weight")?,
             bias: per_channel(bias, "bias")?,
@@ -164,19 +161,23 @@ impl Operands {
         })
     }
 
-    /// Adds the optional ones to an op.
+    /// Adds the mask, if there is one, to an op.
+    pub(crate) fn masked<'a>(&'a self, op: Op<'a>) -> Op<'a> {
+        op.with(self.mask.as_ref().map(Tensor::buffer), Op::mask)
+    }
+
+    /// Adds all the optional ones.
     pub(crate) fn complete<'a>(&'a self, op: Op<'a>) -> PyResult<Op<'a>> {
-        let buffer = |tensor: &'a Option<Tensor>| tensor.as_ref().map(Tensor::buffer);
-        Ok(op
+        let buffer = |tensor: &'a Option<Tensor<'py>>| tensor.as_ref().map(Tensor::buffer);
+        Ok((self.masked(op))
             .epsilon(self.epsilon)
             .activation(self.activation)
             .with(buffer(&self.weight), Op::scale)
             .with(buffer(&self.bias), Op::shift)
-            .with(buffer(&self.mask), Op::mask)
             .with(self.residual.as_ref().map(Data::view).transpose()?, Op::residual))
     }
 
-    fn tensors(&self) -> impl Iterator<Item = &Tensor> {
+    fn tensors(&self) -> impl Iterator<Item = &Tensor<'py>> {
         let data = [Some(&self.x), self.residual.as_ref()].into_iter().flatten();
         let others = [&self.weight, &self.bias, &self.mask].into_iter().flatten();
         data.map(|data| &data.tensor).chain(others)
@@ -184,29 +185,21 @@ impl Operands {
 }
 
 /// The running statistics that a training call updates.
-pub(crate) struct Update {
-    statistics: [Output; 2],
+pub(crate) struct Update<'py> {
+    statistics: [Output<'py>; 2],
     /// The copies that the facade updates in their place.
-    staged: [Option<Output>; 2],
-    counter: Option<Output>,
+    staged: [Option<Output<'py>>; 2],
+    counter: Option<Output<'py>>,
     momentum: Momentum,
 }
 
-impl Update {
-    /// Borrows all that a forward call touches.
-    pub(crate) fn with_operands(
-        inputs: &Inputs,
-        options: &Options,
-    ) -> PyResult<(Option<Self>, Operands)> {
-        // These come first, because borrowing one to write can move its storage.
-        let running = if options.training { options.running(Tensor::borrow_mut)? } else { None };
-        let Some([mean, variance]) = running else {
-            return Ok((None, Operands::new(inputs, options)?));
-        };
+impl<'py> Update<'py> {
+    /// Borrows what a forward call updates, if anything.
+    pub(crate) fn new(operands: &Operands<'py>, options: &Options<'py>) -> PyResult<Option<Self>> {
+        let running = if options.training { options.running()? } else { None };
+        let Some([mean, variance]) = running else { return Ok(None) };
         let counter = options.num_batches_tracked.as_ref();
-        let counter =
-            counter.map(|it| Tensor::borrow_mut(it, "num_batches_tracked")).transpose()?;
-        let operands = Operands::new(inputs, options)?;
+        let counter = counter.map(|it| Tensor::borrow(it, "num_batches_tracked")).transpose()?;
 
         let staged = [operands.x.staged(&mean)?, operands.x.staged(&variance)?];
         let mean = Output::claim(mean, operands.tensors())?;
@@ -218,7 +211,7 @@ impl Update {
             (None, Some(_)) => Momentum::Cumulative,
             (None, None) => return Err(error("momentum must be a number, got None")),
         };
-        Ok((Some(Self { statistics: [mean, variance], staged, counter, momentum }), operands))
+        Ok(Some(Self { statistics: [mean, variance], staged, counter, momentum }))
     }
 
     pub(crate) fn running(&mut self) -> Running<'_> {
@@ -234,9 +227,9 @@ impl Update {
     }
 
     /// Writes back what was staged, once the call has succeeded.
-    pub(crate) fn finish(mut self, options: &Options) -> PyResult<()> {
+    pub(crate) fn finish(mut self) -> PyResult<()> {
         // PyTorch's layer tells autograd of the counter's change, though not of the statistics'.
-        if let Some(counter) = &options.num_batches_tracked {
+        if let Some(counter) = self.counter.as_ref().map(|it| &it.object) {
             static INCREMENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
             let increment =
                 INCREMENT.import(counter.py(), "torch.autograd.graph", "increment_version")?;

@@ -6,6 +6,7 @@ use pyo3::exceptions::{PyMemoryError, PyRuntimeError};
 use pyo3::prelude::*;
 
 pyo3::import_exception!(batchnorm, Error);
+pyo3::import_exception!(batchnorm, Unsupported);
 
 pyo3::create_exception!(
     batchnorm._native,
@@ -28,6 +29,7 @@ impl<T> OrRaise<T> for batchnorm::Result<T> {
     fn or_raise(self) -> PyResult<T> {
         self.map_err(|cause| match cause {
             batchnorm::Error::OutOfMemory { .. } => PyMemoryError::new_err(cause.to_string()),
+            batchnorm::Error::Unsupported(_) => Unsupported::new_err(cause.to_string()),
             _ => error(cause),
         })
     }

@@ -3,11 +3,11 @@
 use batchnorm::{Estimator, Moments, Op};
 use pyo3::prelude::*;
 
-use crate::arguments::{Data, Object, borrow_mask};
+use crate::arguments::{Data, borrow_mask};
 use crate::context::Context;
 use crate::error::OrRaise;
 use crate::sync::Group;
-use crate::tensor::Tensor;
+use crate::tensor::{Object, Tensor};
 
 /// The moments of every value that a layer has seen.
 #[pyclass(module = "batchnorm._native")]
@@ -27,12 +27,13 @@ impl Population {
         let mut batch = vec![Moments::default(); self.0.moments().len()];
         let op =
             Op::moments(x.view()?, &mut batch).with(mask.as_ref().map(Tensor::buffer), Op::mask);
-        input.py().detach(|| context.0.run(op)).and_then(|()| self.0.add(&batch)).or_raise()
+        context.0.run(op, &x.tensor)?;
+        self.0.add(&batch).or_raise()
     }
 
     /// Takes in the other ranks' values.
     fn join(&mut self, group: &Group) -> PyResult<()> {
-        group.0.join(&self.0).map(|all| self.0 = all).or_raise()
+        group.exchange(|ranks| ranks.join(&self.0)).map(|all| self.0 = all)
     }
 
     /// The means, the unbiased variances and the number of batches; `None` if it has seen nothing.

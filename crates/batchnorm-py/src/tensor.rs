@@ -1,82 +1,50 @@
-//! PyTorch's tensors as the facade's buffers. Every address and length comes from libtorch itself,
-//! so no Python object can misreport one.
+//! PyTorch's tensors as the facade's buffers. They are read and made through their public Python
+//! methods, which are the same in every release and on every device.
 
 use std::ops::{Deref, Range};
-use std::ptr::{NonNull, null_mut};
+use std::ptr::{NonNull, with_exposed_provenance_mut};
 
 use arrayvec::ArrayVec;
-use batchnorm::{Buffer, BufferMut, DType, Device, Layout, MAX_RANK, Scalar, View, ViewMut};
-use pyo3::exceptions::PyTypeError;
+use batchnorm::memory::{MAX_RANK, Scalar, advise_huge_pages};
+use batchnorm::{Buffer, BufferMut, DType, Device, Layout, View, ViewMut};
+use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::prelude::*;
-use pyo3::{intern, sync::PyOnceLock, types::PyType};
+use pyo3::types::{IntoPyDict, PyTuple, PyType};
+use pyo3::{intern, sync::PyOnceLock};
 
 use crate::error::{Opaque, OrRaise, error};
-use crate::libtorch::{Handle, Status, libtorch, returned};
+
+pub(crate) type Object<'py> = Bound<'py, PyAny>;
 
 type Axes = ArrayVec<usize, MAX_RANK>;
 
-/// PyTorch's code for each type that a call can take.
-fn codes() -> [(Scalar, unsafe extern "C" fn() -> i32); 7] {
-    let torch = libtorch();
-    [
-        (DType::F32.into(), torch.aoti_torch_dtype_float32),
-        (DType::BF16.into(), torch.aoti_torch_dtype_bfloat16),
-        (DType::F16.into(), torch.aoti_torch_dtype_float16),
-        (DType::F64.into(), torch.aoti_torch_dtype_float64),
-        // New tensors take the first that fits, and a copy of `bool`s would not keep their bits.
-        (Scalar::U8, torch.aoti_torch_dtype_uint8),
-        (Scalar::U8, torch.aoti_torch_dtype_bool),
-        (Scalar::U64, torch.aoti_torch_dtype_int64),
-    ]
+/// PyTorch's name for each type that a call can take. New tensors take the first that fits.
+const TYPES: [(Scalar, &str); 7] = [
+    (Scalar::Float(DType::F32), "float32"),
+    (Scalar::Float(DType::BF16), "bfloat16"),
+    (Scalar::Float(DType::F16), "float16"),
+    (Scalar::Float(DType::F64), "float64"),
+    (Scalar::U8, "uint8"),
+    (Scalar::U8, "bool"),
+    (Scalar::U64, "int64"),
+];
+
+fn types(py: Python<'_>) -> PyResult<&[(Scalar, Py<PyAny>)]> {
+    static FOUND: PyOnceLock<Vec<(Scalar, Py<PyAny>)>> = PyOnceLock::new();
+    let find = |&(scalar, name): &_| Ok((scalar, py.import("torch")?.getattr(name)?.unbind()));
+    FOUND.get_or_try_init(py, || TYPES.iter().map(find).collect()).map(Vec::as_slice)
 }
 
-/// Keeps a tensor alive.
-struct Reference(Handle);
-
-impl Reference {
-    fn to(object: &Bound<PyAny>, name: &str) -> PyResult<Self> {
-        static TENSOR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
-        let kind = object.get_type();
-        if !kind.is_subclass(TENSOR.import(object.py(), "torch._C", "TensorBase")?)? {
-            let kind = kind.name()?;
-            return Err(PyTypeError::new_err(format!("{name} must be a tensor, got {kind}")));
-        }
-        let convert = libtorch().torch_tensor_from_pyobject;
-        // SAFETY: the object is a tensor, and this thread holds the GIL.
-        unsafe { returned(|handle| convert(object.as_ptr(), handle)) }.map(Self)
-    }
-
-    /// Calls one of libtorch's getters.
-    fn get<T>(&self, getter: unsafe extern "C" fn(Handle, *mut T) -> Status) -> PyResult<T> {
-        // SAFETY: the handle is alive, and a getter writes its result unless it fails.
-        unsafe { returned(|value| getter(self.0, value)) }
-    }
-
-    /// The sizes and the strides, unless there are too many.
-    fn axes(&self) -> Option<[Axes; 2]> {
-        let torch = libtorch();
-        let rank = self.get(torch.aoti_torch_get_dim).ok()? as usize;
-        let read = |getter| -> Option<Axes> {
-            let values: *const i64 = self.get(getter).ok().filter(|_| rank <= MAX_RANK)?;
-            // SAFETY: the tensor keeps one value per axis there.
-            (0..rank).map(|axis| usize::try_from(unsafe { *values.add(axis) }).ok()).collect()
-        };
-        Some([read(torch.aoti_torch_get_sizes)?, read(torch.aoti_torch_get_strides)?])
-    }
+fn dtype_of(py: Python<'_>, scalar: Scalar) -> PyResult<&Py<PyAny>> {
+    Ok(&types(py)?.iter().find(|it| it.0 == scalar).expect("every type has a name").1)
 }
 
-impl Drop for Reference {
-    fn drop(&mut self) {
-        // SAFETY: this is the handle's only owner.
-        let _ = unsafe { (libtorch().aoti_torch_delete_tensor_object)(self.0) };
-    }
-}
-
-/// A CPU tensor whose storage is known to hold all its elements.
-pub(crate) struct Tensor {
-    reference: Reference,
+/// A tensor whose storage is known to hold all its elements.
+pub(crate) struct Tensor<'py> {
+    pub(crate) object: Object<'py>,
     pub(crate) name: &'static str,
     pub(crate) scalar: Scalar,
+    pub(crate) device: Device,
     pub(crate) dims: Axes,
     strides: Axes,
     address: *mut u8,
@@ -84,57 +52,46 @@ pub(crate) struct Tensor {
     span: usize,
 }
 
-impl Tensor {
-    /// Borrows the argument called `name`, to read it.
-    pub(crate) fn borrow(object: &Bound<PyAny>, name: &'static str) -> PyResult<Self> {
-        Self::locate(object, name, libtorch().torch_get_const_data_ptr)
-    }
-
-    /// Likewise, and ends any copy-on-write sharing, so that it can be [claimed](Output::claim).
-    pub(crate) fn borrow_mut(object: &Bound<PyAny>, name: &'static str) -> PyResult<Self> {
-        Self::locate(object, name, libtorch().torch_get_mutable_data_ptr)
-    }
-
-    fn locate(
-        object: &Bound<PyAny>,
-        name: &'static str,
-        address: unsafe extern "C" fn(Handle, *mut *mut u8) -> Status,
-    ) -> PyResult<Self> {
-        let (torch, py) = (libtorch(), object.py());
-        let reference = Reference::to(object, name)?;
-        let opaque = || Opaque::new_err(format!("{name} is not a plain strided tensor"));
-        // Such a view holds the negatives of its values.
-        if object.call_method0(intern!(py, "is_neg"))?.is_truthy()? {
-            return Err(opaque());
+impl<'py> Tensor<'py> {
+    /// Borrows the argument called `name`. That ends any copy-on-write sharing of its memory.
+    pub(crate) fn borrow(object: &Object<'py>, name: &'static str) -> PyResult<Self> {
+        static TENSOR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
+        let (py, kind) = (object.py(), object.get_type());
+        if !kind.is_subclass(TENSOR.import(py, "torch", "Tensor")?)? {
+            let kind = kind.name()?;
+            return Err(PyTypeError::new_err(format!("{name} must be a tensor, got {kind}")));
         }
-        // SAFETY: it returns a constant.
-        let cpu = unsafe { (torch.aoti_torch_device_type_cpu)() };
-        if reference.get(torch.aoti_torch_get_device_type)? != cpu {
+        let device = if object.getattr(intern!(py, "is_cpu"))?.is_truthy()? {
+            Device::Host
+        } else if object.getattr(intern!(py, "is_cuda"))?.is_truthy()? {
+            Device::Cuda(object.call_method0(intern!(py, "get_device"))?.extract()?)
+        } else {
             let device = object.getattr("device")?;
-            return Err(error(format!("{name} must be on the CPU, got {device}")));
-        }
-        let code = reference.get(torch.aoti_torch_get_dtype)?;
-        // SAFETY: each returns a constant.
-        let Some((scalar, _)) = codes().into_iter().find(|it| unsafe { it.1() } == code) else {
-            return Err(error(format!("{name} cannot be {}", object.getattr("dtype")?)));
+            return Err(error(format!("{name} must be on the CPU or a CUDA GPU, got {device}")));
         };
-        let [dims, strides] = reference.axes().ok_or_else(opaque)?;
-        let stored = reference.get(torch.aoti_torch_get_storage_size).map_err(|_| opaque())?;
-        let offset = reference.get(torch.aoti_torch_get_storage_offset)?;
-        let (span, stored) = (span(&dims, &strides), stored as usize / scalar.size());
-        if span > stored.saturating_sub(offset as usize) {
+        let dtype = object.getattr(intern!(py, "dtype"))?;
+        let Some(&(scalar, _)) = types(py)?.iter().find(|it| it.1.is(&dtype)) else {
+            return Err(error(format!("{name} cannot be {dtype}")));
+        };
+
+        let opaque = || Opaque::new_err(format!("{name} is not a plain strided tensor"));
+        let Place { dims, strides, offset, stored, first } = match Place::of(object) {
+            Ok(Some(place)) => place,
+            Err(cause) if !cause.is_instance_of::<PyException>(py) => return Err(cause),
+            _ => return Err(opaque()),
+        };
+        let (span, stored) = (span(&dims, &strides), stored / scalar.size());
+        if span > stored.saturating_sub(offset) {
             return Err(error(format!(
                 "{name} spans {span} elements from offset {offset}, but its storage holds {stored}"
             )));
         }
-        let address = match span {
-            0 => NonNull::<u64>::dangling().as_ptr().cast(),
-            // Tensors that only stand for data have a storage at address zero.
-            _ => (reference.get(address).ok())
-                .filter(|first| first.addr() > offset as usize * scalar.size())
-                .ok_or_else(opaque)?,
-        };
-        Ok(Self { reference, name, scalar, dims, strides, address, span })
+        // Tensors that only stand for data have a storage at address zero.
+        if span > 0 && first <= offset * scalar.size() {
+            return Err(opaque());
+        }
+        let (object, address) = (object.clone(), address(first, span));
+        Ok(Self { object, name, scalar, device, dims, strides, address, span })
     }
 
     /// Its layout, with the channels on axis 1.
@@ -153,24 +110,58 @@ impl Tensor {
     pub(crate) fn buffer(&self) -> Buffer<'_> {
         // SAFETY: the storage holds the span, and a call writes only to `Output`s, which are apart
         // from its other tensors. As with PyTorch's operators, Python's threads answer for not
-        // changing a tensor that is in use.
-        unsafe { Buffer::from_raw_parts(self.address, self.span, self.scalar, Device::Host) }
+        // changing a tensor that is in use, and on a GPU freed memory is reused in stream order.
+        unsafe { Buffer::from_raw_parts(self.address, self.span, self.scalar, self.device) }
     }
 
     pub(crate) fn view<'a>(&'a self, layout: &'a Layout) -> PyResult<View<'a>> {
         View::new(self.buffer(), layout).map_err(|cause| error(format!("{}: {cause}", self.name)))
     }
 
-    /// A contiguous copy in another type.
-    pub(crate) fn packed(&self, scalar: Scalar) -> PyResult<Output> {
-        let mut strides = self.dims.clone();
-        let mut len = 1;
-        for stride in strides.iter_mut().rev() {
-            (*stride, len) = (len, len * *stride);
+    /// A contiguous copy, by PyTorch, in this type.
+    pub(crate) fn packed(&self, scalar: Scalar) -> PyResult<Output<'py>> {
+        let mut copy = self.new_vector(self.dims.iter().product(), scalar)?;
+        copy.0.name = self.name;
+        let py = self.object.py();
+        let shaped = copy.object.call_method1(intern!(py, "view_as"), (&self.object,))?;
+        copy_values(&shaped, &self.object).map(|()| copy)
+    }
+
+    /// A tensor on the same device that holds nothing yet.
+    pub(crate) fn new_tensor(&self, layout: &Layout, dtype: DType) -> PyResult<Output<'py>> {
+        self.new_strided(layout.dims(), layout.strides(), dtype.into())
+    }
+
+    /// A vector on the same device that holds nothing yet.
+    pub(crate) fn new_vector(
+        &self,
+        len: usize,
+        scalar: impl Into<Scalar>,
+    ) -> PyResult<Output<'py>> {
+        self.new_strided(&[len], &[1], scalar.into())
+    }
+
+    fn new_strided(&self, dims: &[usize], strides: &[usize], of: Scalar) -> PyResult<Output<'py>> {
+        let py = self.object.py();
+        let axes = (PyTuple::new(py, dims)?, PyTuple::new(py, strides)?);
+        let dtype = match of == self.scalar && of != Scalar::U8 {
+            true => None,
+            false => Some([(intern!(py, "dtype"), dtype_of(py, of)?)].into_py_dict(py)?),
+        };
+        let object =
+            self.object.call_method(intern!(py, "new_empty_strided"), axes, dtype.as_ref())?;
+        let (first, span) =
+            (object.call_method0(intern!(py, "data_ptr"))?.extract()?, span(dims, strides));
+        if span > 0 && first == 0 {
+            return Err(Opaque::new_err("a mode of PyTorch makes tensors that have no memory"));
         }
-        let mut copy = Output::strided(&self.dims, &strides, scalar)?;
-        copy.copy_from(self)?;
-        Ok(copy)
+        let address = address(first, span);
+        if self.device == Device::Host {
+            advise_huge_pages(std::ptr::slice_from_raw_parts_mut(address, span * of.size()));
+        }
+        let (dims, strides) = (dims.iter().copied().collect(), strides.iter().copied().collect());
+        let (name, device) = ("an output", self.device);
+        Ok(Output(Self { object, name, scalar: of, device, dims, strides, address, span }))
     }
 
     fn bytes(&self) -> Range<usize> {
@@ -198,50 +189,65 @@ fn span(dims: &[usize], strides: &[usize]) -> usize {
     if dims.contains(&0) { 0 } else { dims.iter().zip(strides).fold(1, reach) }
 }
 
+/// Where a tensor's elements are.
+struct Place {
+    dims: Axes,
+    strides: Axes,
+    /// The elements in the storage before the first.
+    offset: usize,
+    /// The storage's bytes.
+    stored: usize,
+    /// The address of the first element.
+    first: usize,
+}
+
+impl Place {
+    /// It fails, or gives `None`, for a tensor that is not a plain array of its values.
+    fn of(tensor: &Object) -> PyResult<Option<Self>> {
+        let py = tensor.py();
+        let ask = |method| tensor.call_method0(method);
+        let dims = tensor.getattr(intern!(py, "shape"))?.cast_into::<PyTuple>()?;
+        if dims.len() > MAX_RANK || ask(intern!(py, "is_neg"))?.is_truthy()? {
+            return Ok(None);
+        }
+        let axes =
+            |axes: Bound<PyTuple>| axes.iter().map(|it| it.extract()).collect::<PyResult<_>>();
+        let storage = ask(intern!(py, "untyped_storage"))?;
+        Ok(Some(Self {
+            dims: axes(dims)?,
+            strides: axes(ask(intern!(py, "stride"))?.cast_into()?)?,
+            offset: ask(intern!(py, "storage_offset"))?.extract()?,
+            stored: storage.call_method0(intern!(py, "nbytes"))?.extract()?,
+            first: ask(intern!(py, "data_ptr"))?.extract()?,
+        }))
+    }
+}
+
+fn address(first: usize, span: usize) -> *mut u8 {
+    match span {
+        0 => NonNull::<u64>::dangling().as_ptr().cast(),
+        _ => with_exposed_provenance_mut(first),
+    }
+}
+
+/// Copies between tensors of one shape, in any types and strides, unseen by autograd.
+fn copy_values(to: &Object, from: &Object) -> PyResult<()> {
+    let (py, data) = (to.py(), intern!(to.py(), "data"));
+    to.getattr(data)?.call_method1(intern!(py, "copy_"), (from.getattr(data)?,)).map(drop)
+}
+
 /// A tensor that shares no memory with the rest of its call.
-pub(crate) struct Output(Tensor);
+pub(crate) struct Output<'py>(Tensor<'py>);
 
-impl Output {
-    /// A new tensor that holds nothing yet.
-    pub(crate) fn new(layout: &Layout, dtype: DType) -> PyResult<Self> {
-        Self::strided(layout.dims(), layout.strides(), dtype.into())
-    }
-
-    /// A new vector that holds nothing yet.
-    pub(crate) fn vector(len: usize, scalar: impl Into<Scalar>) -> PyResult<Self> {
-        Self::strided(&[len], &[1], scalar.into())
-    }
-
-    fn strided(dims: &[usize], strides: &[usize], scalar: Scalar) -> PyResult<Self> {
-        let torch = libtorch();
-        let signed = |axes: &[usize]| axes.iter().map(|&axis| axis as i64).collect();
-        let [sizes, steps]: [ArrayVec<i64, MAX_RANK>; 2] = [signed(dims), signed(strides)];
-        let (_, code) = codes().into_iter().find(|it| it.0 == scalar).expect("every type has one");
-        // SAFETY: both arrays have a value per axis, and success yields a new handle.
-        let reference = Reference(unsafe {
-            let (rank, cpu) = (dims.len() as i64, (torch.aoti_torch_device_type_cpu)());
-            let empty = torch.aoti_torch_empty_strided;
-            returned(|new| empty(rank, sizes.as_ptr(), steps.as_ptr(), code(), cpu, -1, new))?
-        });
-        let span = span(dims, strides);
-        let address = match span {
-            0 => NonNull::<u64>::dangling().as_ptr().cast(),
-            _ => reference.get(torch.torch_get_mutable_data_ptr)?,
-        };
-        batchnorm::advise_huge_pages(std::ptr::slice_from_raw_parts_mut(
-            address,
-            span * scalar.size(),
-        ));
-        let (dims, strides) = (dims.iter().copied().collect(), strides.iter().copied().collect());
-        Ok(Self(Tensor { reference, name: "an output", scalar, dims, strides, address, span }))
-    }
-
-    /// Takes a [mutably borrowed](Tensor::borrow_mut) vector, unless it overlaps itself or one of
-    /// the call's `others`.
+impl<'py> Output<'py> {
+    /// Takes a vector to write to, unless it overlaps itself or one of the call's `others`.
     pub(crate) fn claim<'a>(
-        tensor: Tensor,
-        mut others: impl Iterator<Item = &'a Tensor>,
-    ) -> PyResult<Self> {
+        tensor: Tensor<'py>,
+        mut others: impl Iterator<Item = &'a Tensor<'py>>,
+    ) -> PyResult<Self>
+    where
+        'py: 'a,
+    {
         let repeats = tensor.dims.iter().product::<usize>() > tensor.span;
         let other = others.find(|other| tensor.may_overlap(other)).map(|other| other.name);
         match other.or(repeats.then_some("itself")) {
@@ -254,45 +260,33 @@ impl Output {
     }
 
     pub(crate) fn buffer_mut(&mut self) -> BufferMut<'_> {
-        let Tensor { address, span, scalar, .. } = self.0;
+        let Tensor { address, span, scalar, device, .. } = self.0;
         // SAFETY: the storage holds the span, and it is new or has been checked to be apart.
-        unsafe { BufferMut::from_raw_parts(address, span, scalar, Device::Host) }
+        unsafe { BufferMut::from_raw_parts(address, span, scalar, device) }
     }
 
     pub(crate) fn view_mut<'a>(&'a mut self, layout: &'a Layout) -> PyResult<ViewMut<'a>> {
         ViewMut::new(self.buffer_mut(), layout).or_raise()
     }
 
-    /// Takes the values of a tensor of the same shape, in any type and strides.
+    /// Takes the values of a tensor of the same shape.
     pub(crate) fn copy_from(&mut self, source: &Tensor) -> PyResult<()> {
-        // SAFETY: both handles are alive, and both storages hold their tensors.
-        unsafe { (libtorch().aoti_torch_copy_)(self.reference.0, source.reference.0, 0) }.check()
+        copy_values(&self.object, &source.object)
     }
 
-    pub(crate) fn into_tensor(self) -> Tensor {
+    pub(crate) fn into_tensor(self) -> Tensor<'py> {
         self.0
     }
-}
 
-impl Deref for Output {
-    type Target = Tensor;
-
-    fn deref(&self) -> &Tensor {
-        &self.0
+    pub(crate) fn into_object(self) -> Object<'py> {
+        self.0.object
     }
 }
 
-impl<'py> IntoPyObject<'py> for Output {
-    type Target = PyAny;
-    type Output = Bound<'py, PyAny>;
-    type Error = PyErr;
+impl<'py> Deref for Output<'py> {
+    type Target = Tensor<'py>;
 
-    fn into_pyobject(self, py: Python<'py>) -> PyResult<Self::Output> {
-        let wrap = libtorch().torch_tensor_to_pyobject;
-        // SAFETY: the handle is alive, this thread holds the GIL, and success yields a new reference.
-        unsafe {
-            let object = returned(|object| wrap(self.reference.0, null_mut(), object))?;
-            Bound::from_owned_ptr_or_err(py, object)
-        }
+    fn deref(&self) -> &Tensor<'py> {
+        &self.0
     }
 }

@@ -6,10 +6,13 @@ import itertools
 import sys
 import traceback
 from pathlib import Path
+from unittest import mock
 
 import batchnorm
 import batchnorm.torch as bn
+import pytest
 import torch
+from batchnorm.torch._layers import ranks as exchanges
 from support import FORMATS, randomized, reference, step
 from torch import distributed, nn
 from torch.testing import assert_close
@@ -131,12 +134,32 @@ def one_ranks_bad_input_is_an_error_on_every_rank(rank):
     assert layer.num_batches_tracked == 1
 
 
+def an_interrupt_keeps_its_type(rank):
+    layer, x = bn.SyncBatchNorm(4), torch.randn(3, 4)
+    y = layer(x)
+    with mock.patch.object(distributed, "all_gather", side_effect=KeyboardInterrupt):
+        for call in (lambda: layer(x), y.sum().backward, lambda: bn.SyncBatchNorm(4)(x)):
+            with pytest.raises(KeyboardInterrupt):
+                call()
+    assert layer.num_batches_tracked == 1
+
+
+def the_exchange_of_a_gpu_gives_the_same(rank):
+    def on_device(peers, inputs, options):
+        return exchanges.run_on_device(inputs, options, peers.process_group())
+
+    with mock.patch.object(exchanges.Ranks, "run", on_device):
+        shards_equal_the_joined_batch(rank)
+
+
 def a_lost_rank_is_an_error(rank):
     layer = bn.SyncBatchNorm(4)
     layer(torch.randn(3, 4))
     before = copy.deepcopy(layer.state_dict())
     if rank != 2:
-        assert "exchange" in refusal(lambda: layer(torch.randn(3, 4)))
+        with pytest.raises(RuntimeError) as raised:
+            layer(torch.randn(3, 4))
+        assert not isinstance(raised.value, batchnorm.Error)
         assert_close(layer.state_dict(), before, rtol=0, atol=0)
 
 
@@ -149,6 +172,8 @@ CHECKS = [
     recalibration_joins_the_ranks,
     another_channel_count_is_an_error_on_every_rank,
     one_ranks_bad_input_is_an_error_on_every_rank,
+    an_interrupt_keeps_its_type,
+    the_exchange_of_a_gpu_gives_the_same,
     # The last, because a rank takes part by exiting.
     a_lost_rank_is_an_error,
 ]

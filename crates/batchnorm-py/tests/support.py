@@ -1,9 +1,13 @@
 """The f64 reference, and ways to compare two models."""
 
 import contextlib
+import copy
 from collections import Counter
 
+import batchnorm.torch as bn
+import pytest
 import torch
+from torch import nn
 from torch.nn import functional
 from torch.testing import assert_close
 
@@ -13,6 +17,10 @@ ACTIVATIONS = {
     "relu6": functional.relu6,
     "leaky_relu": functional.leaky_relu,
     "silu": functional.silu,
+    "hardswish": functional.hardswish,
+    "gelu": functional.gelu,
+    "gelu_tanh": lambda z: functional.gelu(z, approximate="tanh"),
+    "mish": functional.mish,
 }
 FORMATS = [torch.contiguous_format, torch.channels_last]
 
@@ -32,6 +40,13 @@ def reference(x, weight=None, bias=None, *, given=None, activation=None, residua
     return torch.where(valid, ACTIVATIONS[activation](z), 0), mean, variance * count / (count - 1)
 
 
+def jit(name):
+    """A function of TorchScript. The test is skipped on a PyTorch that no longer has it."""
+    if not hasattr(torch.jit, name):
+        pytest.skip(f"PyTorch {torch.__version__} has no torch.jit.{name}")
+    return getattr(torch.jit, name)
+
+
 def randomized(model):
     """Moves every batch norm away from its initial values, under which many mistakes cancel."""
     with torch.no_grad():
@@ -43,13 +58,38 @@ def randomized(model):
     return model
 
 
+class Block(nn.Module):
+    """Some layers, and a `body` that says what to do with them."""
+
+    def __init__(self, body):
+        super().__init__()
+        self.body, self.flag, self.calls = body, False, 0
+        self.conv, self.act = nn.Conv1d(4, 4, 1), nn.ReLU(inplace=True)
+        self.bn, self.other = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
+
+    def forward(self, x):
+        return self.body(self, x)
+
+
+def residual(m, x):
+    y = m.bn(m.conv(x))
+    y += x.sin()
+    return m.act(y)
+
+
+def pair(body, convert=lambda it: bn.convert(it, fuse=True)):
+    """A converted `Block` and a stock one, in f64."""
+    stock = randomized(Block(body).double())
+    return convert(copy.deepcopy(stock)), stock
+
+
 def step(model, x, call=None):
     """Runs forward and backward. Returns the output, every gradient and every buffer."""
     x = x.detach().clone().requires_grad_()
     model.zero_grad()
     y = (model if call is None else call)(x)
     dy = torch.randn(y.shape, generator=torch.Generator().manual_seed(1))
-    y.backward(dy.to(y.dtype))
+    y.backward(dy.to(y))
     gradients = {name: it.grad for name, it in model.named_parameters()}
     return {"y": y.detach(), "dx": x.grad, **gradients, **dict(model.named_buffers())}
 
@@ -66,6 +106,15 @@ def operators():
     counts = Counter()
     with torch.autograd.profiler.profile() as profile:
         yield counts
-    counts.update(
-        event.name.removeprefix("aten::").rstrip("_") for event in profile.function_events
-    )
+    for event in profile.function_events:
+        name, parent = (it and it.name.rstrip("_") for it in (event, event.cpu_parent))
+        counts[name.removeprefix("aten::")] += name != parent
+
+
+def unfused(model, x):
+    """How many batch norms, activations and adds of tensors PyTorch runs in a warm call."""
+    model(x)
+    with operators() as ran:
+        model(x)
+    names = "native_batch_norm add relu hardtanh silu leaky_relu hardswish gelu mish"
+    return sum(ran[name] for name in names.split())

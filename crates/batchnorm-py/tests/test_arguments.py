@@ -22,7 +22,9 @@ REFUSED = {
     "weight must hold 3 values": lambda _: {"weight": torch.ones(4)},
     "running_var must hold 3 values": lambda _: {"running_var": torch.ones(0)},
     "bias must be f32 for f32 input, got f64": lambda _: {"bias": torch.ones(3).double()},
-    "weight must be on the CPU, got meta": lambda _: {"weight": torch.ones(3, device="meta")},
+    "weight must be on the CPU or a CUDA GPU, got meta": lambda _: {
+        "weight": torch.ones(3, device="meta")
+    },
     "input cannot be torch.int64": lambda _: {"input": torch.ones(4, 3, dtype=torch.int64)},
     "input cannot be torch.complex64": lambda _: {"input": torch.ones(4, 3).cfloat()},
     "2 to 8 dimensions": lambda _: {"input": torch.ones(3)},
@@ -38,11 +40,10 @@ REFUSED = {
     "epsilon must be": lambda _: {"eps": -1.0},
     "momentum must be": lambda _: {"momentum": float("nan")},
     "slope must be": lambda _: {"activation": "leaky_relu", "negative_slope": -1.0},
-    "activation must be": lambda _: {"activation": "gelu"},
-    r"residual must be .*\(4, 3, 5\)": lambda _: {"residual": torch.ones(4, 3, 1)},
-    "residual must be torch.float32": lambda _: {"residual": torch.ones(4, 3, 5).half()},
-    r"mask must be .*\(4, 5\)": lambda _: {"mask": torch.ones(5, 4, dtype=torch.bool)},
-    "mask must be torch.bool": lambda _: {"mask": torch.ones(4, 5)},
+    "activation must be": lambda _: {"activation": "tanh"},
+    r"residual must broadcast .*\(4, 3, 5\)": lambda _: {"residual": torch.ones(4, 3, 2)},
+    r"mask must broadcast .*\(4, 5\)": lambda _: {"mask": torch.ones(5, 4, dtype=torch.bool)},
+    "mask must hold bools or integers": lambda _: {"mask": torch.ones(4, 5)},
     "backend must be one of": lambda _: {"backend": "fastest"},
     "input is on meta": lambda it: {"backend": "native", "input": it["input"].to("meta")},
 }
@@ -83,8 +84,13 @@ FAULTS = {
 }
 
 
-@pytest.mark.parametrize("name", TENSORS[1:])
-@pytest.mark.parametrize("fault", FAULTS)
+# PyTorch's operators would convert these.
+CONVERTED = {("residual", "type"), ("residual", "precision"), ("mask", "type")}
+
+
+@pytest.mark.parametrize(
+    ("name", "fault"), [it for it in itertools.product(TENSORS[1:], FAULTS) if it not in CONVERTED]
+)
 def test_each_tensor_is_checked_against_the_input(name, fault):
     extras = {"residual": torch.ones(4, 3, 5), "mask": torch.ones(4, 5, dtype=torch.bool)}
     for training, records in itertools.product((True, False), repeat=2):

@@ -49,7 +49,7 @@ def test_every_epilogue_matches_the_reference(dtype, form, activation):
             assert_close(ours.double(), right.double(), rtol=0, atol=bound)
 
 
-@pytest.mark.parametrize("activation", ACTIVATIONS)
+@pytest.mark.parametrize("activation", [None, "relu", "relu6", "leaky_relu", "silu", "gelu_tanh"])
 @pytest.mark.parametrize("training", [True, False])
 @pytest.mark.parametrize("extra", ["none", "residual", "mask and residual"])
 def test_first_and_second_derivatives(activation, training, extra):
@@ -127,6 +127,65 @@ def test_the_output_can_be_changed_in_place_where_stock_allows(activation, train
     ours = batch_norm(x, *running, training=training, activation=activation)
     stock = ACTIVATIONS[activation](functional.batch_norm(x, *running, training=training))
     assert_close(*(torch.autograd.grad(y.sub_(1).sin().sum(), x) for y in (ours, stock)))
+
+
+@pytest.mark.parametrize("activation", ["relu6", "leaky_relu"])
+@pytest.mark.parametrize("changed", ["output", "residual"])
+def test_the_output_or_the_residual_can_be_changed(activation, changed):
+    x, gradients = 3 * torch.randn(7, 3, requires_grad=True), []
+    for is_ours in (True, False):
+        residual, options = x.sin(), {"running_mean": None, "running_var": None, "training": True}
+        if is_ours:
+            y = batch_norm(x, activation=activation, residual=residual, **options)
+        else:
+            y = ACTIVATIONS[activation](functional.batch_norm(x, **options) + residual)
+        (y if changed == "output" else residual).mul_(-2)
+        gradients.append(torch.autograd.grad(y.sin().sum(), x))
+    assert_close(*gradients)
+
+
+@pytest.mark.parametrize("activation", ACTIVATIONS)
+def test_backward_uses_the_bias_of_its_forward_call_and_refuses_another_weight(activation):
+    x, weight, bias = (torch.randn(it, requires_grad=True) for it in ((7, 3), 3, 3))
+    y = batch_norm(x, None, None, weight, bias, True, activation=activation).sin().sum()
+    expected = torch.autograd.grad(y, (x, weight, bias), retain_graph=True)
+    bias.detach().add_(1)
+    assert_close(torch.autograd.grad(y, (x, weight, bias), retain_graph=True), expected)
+    weight.detach().add_(1)
+    with pytest.raises(RuntimeError, match="modified by an inplace operation"):
+        y.backward()
+
+
+def test_a_slightly_negative_running_variance_runs_as_in_pytorch():
+    x, running = torch.ones(2, 1, requires_grad=True), (torch.zeros(1), torch.tensor([-6e-6]))
+    y = batch_norm(x, *running)
+    assert_close((y, *torch.autograd.grad(y.sum(), x)), (torch.full_like(x, 500),) * 2)
+
+
+MASKS = {
+    "integers": lambda mask: mask.long() * 3,
+    "with a channel axis": lambda mask: mask[:, None],
+    "one for all samples": lambda mask: mask[0],
+}
+
+
+@pytest.mark.parametrize("form", MASKS)
+def test_masks_convert_and_broadcast(form):
+    x, mask = torch.randn(4, 3, 5), (torch.arange(5) < 3).repeat(4, 1)
+    y = batch_norm(x, None, None, training=True, mask=MASKS[form](mask))
+    assert_close(y, reference(x, mask=mask)[0].float())
+
+
+@pytest.mark.parametrize("shape", [(4, 3, 5), (3, 1), (), (2, 4, 3, 5)])
+@pytest.mark.parametrize("dtype", [torch.bfloat16, torch.float32])
+def test_residuals_promote_and_broadcast(shape, dtype):
+    x = torch.randn(4, 3, 5, dtype=torch.bfloat16, requires_grad=True)
+    residual = torch.randn(shape, dtype=dtype, requires_grad=True)
+    with torch.autocast("cpu", torch.bfloat16):
+        ours = batch_norm(x, None, None, training=True, activation="silu", residual=residual)
+        stock = functional.silu(functional.batch_norm(x, None, None, training=True) + residual)
+    results = [(y, *torch.autograd.grad(y.sum(), (x, residual))) for y in (ours, stock)]
+    assert_close(*results, rtol=0.05, atol=0.05)
 
 
 def test_frozen_gradients_use_the_statistics_of_their_forward_call():

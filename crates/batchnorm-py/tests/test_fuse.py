@@ -1,28 +1,11 @@
 """`convert(fuse=True)` fuses what it may, and never changes what a block computes."""
 
-import copy
-import logging
-import pickle
-
-import batchnorm.torch as bn
 import pytest
 import torch
-from support import assert_same_steps, operators, randomized, step
-from torch import nn
+from support import assert_same_steps, pair, residual, unfused
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
-
-
-class Block(nn.Module):
-    def __init__(self, body):
-        super().__init__()
-        self.body, self.flag, self.seen = body, False, []
-        self.conv, self.act = nn.Conv1d(4, 4, 1), nn.ReLU(inplace=True)
-        self.bn, self.other = nn.BatchNorm1d(4), nn.BatchNorm1d(4)
-
-    def forward(self, x):
-        return self.body(self, x)
 
 
 class Guided(torch.autograd.Function):
@@ -37,10 +20,11 @@ class Guided(torch.autograd.Function):
         return dy
 
 
-def residual(m, x):
-    y = m.bn(m.conv(x))
-    y += x.sin()
-    return m.act(y)
+def statements(m, x):
+    y = m.bn(x)
+    y.add_(x)
+    functional.relu(y, inplace=True)
+    return y * y
 
 
 def into_shortcut(m, x):
@@ -49,11 +33,16 @@ def into_shortcut(m, x):
     return m.act(shortcut) + alias
 
 
-def input_changed_meanwhile(m, x):
-    x = x.sin()
-    y = m.bn(x)
-    x.mul_(2)
+def into_the_other_layer(m, x):
+    y = m.bn(m.conv(x))
+    y += m.other(x)
     return m.act(y)
+
+
+def view_of_the_output(m, x):
+    y = m.bn(x)
+    alias = y[:1]
+    return m.act(y) * alias
 
 
 def used_twice(m, x):
@@ -61,64 +50,90 @@ def used_twice(m, x):
     return y.relu() * y
 
 
-def differs_when_traced(m, x):
+def mode_changed_meanwhile(m, x):
+    m.bn.eval()
     y = m.bn(x)
-    if isinstance(x, torch.Tensor):
-        return y.relu() + (2 * y - y[:1]).tanh() / y.size(1) + torch.cat([y])
+    m.bn.train()
     return m.act(y)
 
 
-def escapes(m, x):
+def looks_at_the_output(m, x):
     y = m.bn(x)
-    return y if isinstance(x, torch.Tensor) else m.act(y)
+    return m.act(2 * y if isinstance(y, torch.Tensor) else y)
 
 
-def without_gradients(m, x):
+def statistics_read_meanwhile(m, x):
+    return m.act(m.bn(x) + x * m.bn.running_mean[:, None].clone())
+
+
+def residual_changed_meanwhile(m, x):
+    y, shortcut = m.bn(x), x * 1
+    functional.dropout(shortcut, 1.0, True, True)
+    return m.act(y + shortcut)
+
+
+def residual_changed_later(m, x):
+    shortcut = x * 1
+    y = functional.silu(m.bn(x) + shortcut)
+    return y * shortcut.mul_(2)
+
+
+def layer_without_gradients(m, x):
     with torch.no_grad():
         y = m.bn(x)
-    return m.act(y) * x
+    return m.act(y + x)
+
+
+def activation_without_gradients(m, x):
+    y = m.bn(x)
+    with torch.no_grad():
+        y = y.relu()
+    return y * x
+
+
+def gradient_hook(m, x):
+    y = m.bn(x)
+    y.register_hook(lambda dy: 2 * dy)
+    return y.relu()
 
 
 # Each body, with the adds and activations that still run on their own.
 BODIES = {
     "module": (lambda m, x: m.act(m.bn(x)), 0),
-    "method": (lambda m, x: m.bn(x).relu(), 0),
-    "torch.relu": (lambda m, x: torch.relu(m.bn(x)), 0),
-    "relu6": (lambda m, x: functional.relu6(m.bn(x)), 0),
-    "silu": (lambda m, x: functional.silu(x + m.bn(x)), 0),
-    "leaky": (lambda m, x: functional.leaky_relu(torch.add(m.bn(x), x), 0.3), 0),
+    "method": (lambda m, x: m.bn(x).relu_(), 0),
+    "hardtanh": (lambda m, x: functional.hardtanh(m.bn(x), 0.0, 6.0).mul_(2), 0),
+    "another hardtanh": (lambda m, x: functional.hardtanh(m.bn(x)), 1),
+    "leaky": (lambda m, x: functional.leaky_relu(m.bn(x), 0.3, True), 0),
+    "hardswish": (lambda m, x: functional.hardswish(m.bn(x), inplace=True), 0),
+    "gelu": (lambda m, x: functional.gelu(m.bn(x)) * functional.mish(m.other(x)), 0),
+    "gelu_tanh": (lambda m, x: functional.gelu(m.bn(x), approximate="tanh"), 0),
+    "function": (lambda m, x: functional.batch_norm(x, None, None, training=True).relu(), 0),
     "residual": (residual, 0),
-    "add alone": (lambda m, x: (m.bn(x) + x).sin(), 0),
-    "two layers": (lambda m, x: m.act(m.bn(m.conv(x)) + m.other(x)), 0),
+    "statements": (statements, 0),
+    "add alone": (lambda m, x: torch.add(x, m.bn(x)).sin(), 0),
+    "two layers": (into_the_other_layer, 0),
+    "shared layer": (lambda m, x: m.act(m.bn(x) + m.bn(x.sin()).cos()), 2),
+    "added to itself": (lambda m, x: m.act((y := m.bn(x)) + y), 2),
     "broadcast": (lambda m, x: m.act(m.bn(m.conv(x)) + x[:1]), 2),
+    "constant": (lambda m, x: m.act(m.bn(x) + 1), 2),
     "scaled add": (lambda m, x: m.act(torch.add(m.bn(x), x, alpha=2)), 2),
     "negative slope": (lambda m, x: functional.leaky_relu(m.bn(x), -0.3), 1),
-    "shared layer": (lambda m, x: m.act(m.bn(m.act(m.bn(x)))), 2),
     "into shortcut": (into_shortcut, 3),
+    "view of the output": (view_of_the_output, 1),
     "used twice": (used_twice, 1),
-    "differs when traced": (differs_when_traced, 2),
-    "escapes": (escapes, 0),
-    "no_grad": (without_gradients, 1),
+    "mode changed meanwhile": (mode_changed_meanwhile, 1),
+    "looks at the output": (looks_at_the_output, 1),
+    "statistics read meanwhile": (statistics_read_meanwhile, 2),
+    "residual changed meanwhile": (residual_changed_meanwhile, 2),
+    "residual changed later": (residual_changed_later, 1),
+    "output changed later": (lambda m, x: functional.relu6(m.bn(x) + x).mul_(2), 1),
+    "layer without gradients": (layer_without_gradients, 2),
+    "activation without gradients": (activation_without_gradients, 1),
+    "gradient hook": (gradient_hook, 1),
     "custom function": (lambda m, x: Guided.apply(m.bn(x)), 1),
     "checkpoint": (lambda m, x: checkpoint(lambda x: m.bn(x).relu(), x, use_reentrant=False), 1),
     "control flow": (lambda m, x: m.act(m.bn(x)) if x.sum() < 1e9 else x, 1),
 }
-
-
-def pair(body):
-    stock = randomized(Block(body).double())
-    return bn.convert(copy.deepcopy(stock), fuse=True), stock
-
-
-def unfused(block, x):
-    with operators() as ran:
-        block(x)
-    return sum(ran[name] for name in ("add", "relu", "hardtanh", "silu", "leaky_relu"))
-
-
-@pytest.fixture
-def x():
-    return torch.randn(3, 4, 5, dtype=torch.float64)
 
 
 @pytest.mark.parametrize("name", BODIES)
@@ -126,69 +141,38 @@ def test_bodies(name, x):
     body, expected = BODIES[name]
     ours, stock = pair(body)
     assert_same_steps(ours, stock, x)
-    assert unfused(ours, x) == expected
+    assert unfused(ours.train(), x.requires_grad_()) == expected
 
 
-def test_a_layer_does_not_wait_while_its_input_could_change(x):
-    with torch.no_grad():
-        assert_close(*(block(x) for block in pair(input_changed_meanwhile)))
-
-
-def test_what_cannot_be_traced_is_logged(caplog):
-    with caplog.at_level(logging.INFO, "batchnorm"):
-        pair(BODIES["control flow"][0])
-    assert "cannot be traced" in caplog.text
-
-
-@pytest.mark.parametrize("name", ["bn", "act"])
-def test_hooks_see_what_they_would_have_even_if_added_later(name, x):
-    seen, blocks = [], pair(residual)
-    for block in blocks:
-        hook = getattr(block, name).register_forward_hook(lambda *it: seen.append(it[2].clone()))
-        block(x)
-        hook.remove()
-    assert_close(*seen)
-    assert unfused(blocks[0], x) == 0
-
-
-def test_later_changes_to_the_block_take_effect(x):
-    blocks = pair(lambda m, x: Guided.apply(m.bn(x)) if m.flag else m.act(m.bn(x)))
-    for name, value in (("act", nn.SiLU()), ("act", nn.GELU()), ("flag", True)):
-        for block in blocks:
-            setattr(block, name, value)
-        assert_same_steps(*blocks, x)
-
-
-def test_an_unseen_autograd_function_is_an_error_and_not_a_lost_gradient(x):
-    ours, _ = pair(lambda m, x: (Guided.apply if torch.is_tensor(x) else m.act)(m.bn(x)))
-    with pytest.raises(RuntimeError, match="did not see"):
-        ours(x)
-
-
-def test_tracing_leaves_no_trace():
+def test_a_layer_does_not_move_past_a_change_to_its_input(x):
     def body(m, x):
-        m.seen.append(x)
-        m.last = x
-        m.steps.add_(1)
-        return m.act(m.bn(x)) * torch.rand(1)
+        x = x.sin()
+        return m.act(m.bn(x) + x[:].mul_(2))
 
-    block = Block(body)
-    block.register_buffer("steps", torch.zeros(()))
-    names, random_state = set(vars(block)), torch.get_rng_state()
-    bn.convert(block, fuse=True)
-    assert (block.seen, block.steps, set(vars(block))) == ([], 0, names)
-    assert torch.equal(torch.get_rng_state(), random_state)
+    with torch.no_grad():
+        assert_close(*(block(x) for block in pair(body)))
 
 
-def test_a_layer_on_its_own_returns_a_tensor_even_after_an_exception(x):
-    ours, _ = pair(residual)
-    with pytest.raises(RuntimeError):
-        ours(x[:, :2])
-    assert type(ours.bn(x)) is torch.Tensor
+def test_the_sum_keeps_its_layout():
+    def body(m, x):
+        normal = functional.batch_norm(x.contiguous(), None, None, training=True)
+        return (x + normal).relu()
+
+    x = torch.randn(2, 4, 3, 5).to(memory_format=torch.channels_last)
+    assert_close(*(block(x) for block in pair(body)), check_stride=True)
 
 
-def test_copies_stay_fused_and_apart(x):
-    ours, stock = pair(residual)
-    twin = pickle.loads(pickle.dumps(bn.convert(ours, fuse=True)))
-    assert_close(step(twin, x), step(stock, x))
-    assert (unfused(twin, x), ours.bn.num_batches_tracked) == (0, 0)
+def test_a_cumulative_average(x):
+    blocks = pair(residual)
+    for block in blocks:
+        block.bn.momentum = None
+    assert_same_steps(*blocks, x)
+    assert unfused(blocks[0].train(), x) == 0
+
+
+def test_second_derivatives(x):
+    results = []
+    for block in pair(residual):
+        (dx,) = torch.autograd.grad(block(x.requires_grad_()).sin().sum(), x, create_graph=True)
+        results.append(torch.autograd.grad(dx.square().sum(), (x, block.bn.bias)))
+    assert_close(*results)

@@ -1,6 +1,7 @@
 """The modules behave as PyTorch's do."""
 
 import copy
+import inspect
 import pickle
 
 import batchnorm.torch as bn
@@ -39,6 +40,8 @@ def pair(name="BatchNorm2d", **options):
 @pytest.mark.parametrize("name", SHAPES)
 @pytest.mark.parametrize("options", OPTIONS, ids=str)
 def test_options(name, options):
+    if "bias" in options and "bias" not in inspect.signature(nn.BatchNorm1d).parameters:
+        pytest.skip(f"the layers of PyTorch {torch.__version__} always have a bias")
     ours, stock = pair(name, dtype=torch.float64, **options)
     assert repr(ours) == repr(stock)
     assert_same_steps(ours, stock, torch.randn(SHAPES[name], dtype=torch.float64))
@@ -133,6 +136,18 @@ def test_checkpointing(activation, reentrant):
     x = torch.randn(4, 4, 8, 8)
     expected = copy.deepcopy(step(layer, x))
     assert_close(step(layer, x, lambda x: checkpoint(layer, x, use_reentrant=reentrant)), expected)
+
+
+def test_a_counter_that_a_partial_load_left_on_meta():
+    state, x = randomized(nn.BatchNorm1d(4)).state_dict(), torch.randn(5, 4)
+    del state["num_batches_tracked"]
+    results = []
+    for convert in (bn.convert, lambda it: it):
+        layer = convert(nn.BatchNorm1d(4, device="meta"))
+        layer.load_state_dict(copy.deepcopy(state), strict=False, assign=True)
+        assert layer.num_batches_tracked.is_meta
+        results.append((layer(x), layer.running_var))
+    assert_close(*results)
 
 
 def test_a_refused_batch_is_not_counted():

@@ -23,15 +23,15 @@ def samples(dtype):
     return found + [sample.noncontiguous() for sample in found]
 
 
-def evaluate(function, sample):
+def evaluate(function, sample, dtype):
     """The output, the running statistics and the gradients."""
     x, *args = (
-        None if it is None else it.detach().clone().requires_grad_(it.requires_grad)
+        None if it is None else it.detach().to(dtype, copy=True).requires_grad_(it.requires_grad)
         for it in (sample.input, *sample.args)
     )
     y = function(x, *args, **sample.kwargs)
     leaves = [it for it in (x, *args[2:]) if it is not None]
-    dy = torch.linspace(-1, 2, y.numel()).view(y.shape).to(y.dtype)
+    dy = torch.linspace(-1, 2, y.numel()).view(y.shape).to(sample.input.dtype).to(dtype)
     return y, args[:2], torch.autograd.grad(y, leaves, dy)
 
 
@@ -39,12 +39,18 @@ def evaluate(function, sample):
 @pytest.mark.parametrize("dtype", sorted(OP.supported_dtypes("cpu"), key=str))
 def test_values(route, dtype):
     function, scope = ROUTES[route]
-    # In half precision, stock rounds the statistics that it saves.
     bound = max(8 * torch.finfo(dtype).eps, 1e-5 if dtype == torch.float32 else 1e-12)
     for sample in samples(dtype):
-        expected = evaluate(functional.batch_norm, sample)
+        # In half precision, stock rounds the statistics that it saves, so it runs in f64.
+        expected = evaluate(functional.batch_norm, sample, torch.float64)
         with scope():
-            assert_close(evaluate(function, sample), expected, rtol=bound, atol=bound)
+            assert_close(
+                evaluate(function, sample, dtype),
+                expected,
+                rtol=bound,
+                atol=bound,
+                check_dtype=False,
+            )
 
 
 @pytest.mark.parametrize("route", ROUTES)

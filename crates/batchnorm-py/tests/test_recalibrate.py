@@ -28,7 +28,17 @@ def test_each_layer_gets_the_statistics_of_all_that_it_saw(dtype, form):
         assert not layer.training
 
 
-def test_padding_is_left_out():
+def test_a_layer_whose_channels_were_pruned():
+    layer, x = nn.BatchNorm2d(6), torch.randn(3, 4, 5, 2)
+    for name in ("weight", "bias", "running_mean", "running_var"):
+        getattr(layer, name).data = getattr(layer, name).data[:4]
+    twin = copy.deepcopy(layer)
+    bn.recalibrate(bn.convert(layer), [x])
+    torch.optim.swa_utils.update_bn([x], twin)
+    assert_close(layer.state_dict(), twin.state_dict())
+
+
+def test_masked_positions_are_left_out():
     layer, x, mask = bn.BatchNorm1d(3), torch.randn(2, 4, 3, 5), torch.rand(2, 4, 5) < 0.6
     x.masked_fill_(~mask.unsqueeze(2), torch.nan)
     bn.recalibrate(layer, range(2), step=lambda i: layer(x[i], mask=mask[i]))

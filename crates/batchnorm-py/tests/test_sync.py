@@ -36,5 +36,6 @@ def test_on_three_ranks(verdicts, name):
 def test_conversion_keeps_timms_activation():
     stock = randomized(nn.Sequential(BatchNormAct2d(4), nn.SyncBatchNorm(4)).double())
     ours = bn.SyncBatchNorm.convert_sync_batchnorm(copy.deepcopy(stock))
-    assert all(isinstance(layer, bn.SyncBatchNorm) for layer in ours)
+    for kind in (bn.SyncBatchNorm, nn.SyncBatchNorm):
+        assert all(isinstance(layer, kind) for layer in ours)
     assert_same_steps(ours, stock, torch.randn(3, 4, 5, 6).double())

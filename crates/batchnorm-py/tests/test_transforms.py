@@ -3,10 +3,10 @@
 import copy
 
 import batchnorm.torch as bn
-import onnxruntime
 import pytest
 import torch
-from support import ACTIVATIONS, FORMATS, operators, randomized, step
+import torch._dynamo.testing
+from support import ACTIVATIONS, FORMATS, jit, operators, randomized, step
 from timm.layers import BatchNormAct2d
 from torch import func, fx, nn
 from torch.fx.experimental.proxy_tensor import make_fx
@@ -39,6 +39,8 @@ TRANSFORMS = {
         in_dims=(None, 0),
     )(dict(model.named_parameters()), x),
     "make_fx": lambda model, x: make_fx(model)(x)(x.cos()),
+    "script": lambda model, x: jit("script")(model)(x),
+    "trace": lambda model, x: jit("trace")(model, x)(x.cos()),
     "fx": lambda model, x: fx.symbolic_trace(model)(x),
 }
 
@@ -55,18 +57,50 @@ def test_transforms(models, x, name, statistics):
 COMPILERS = ["aot_eager", pytest.param("inductor", marks=pytest.mark.full)]
 
 
-@pytest.mark.parametrize("backend", COMPILERS)
+@pytest.mark.parametrize("backend", [*COMPILERS, pytest.param("batchnorm", marks=pytest.mark.full)])
 @pytest.mark.parametrize("form", FORMATS)
-def test_compile_keeps_our_kernels_in_one_graph(models, x, backend, form):
+def test_compile_has_our_kernels_in_training_alone(models, x, backend, form):
     ours, stock = models
     compiled, x = torch.compile(ours, fullgraph=True, backend=backend), x.to(memory_format=form)
     # The second batch size makes it compile for any.
     for training, batch in ((True, x), (True, x[1:]), (False, x)):
         expected = step(stock.train(training), batch)
         assert_close(step(ours.train(training), batch, compiled), expected)
-    with operators() as ran:
-        step(ours, x, compiled)
-    assert (ran["batchnorm::forward"], ran["batchnorm::backward"]) == (4, 4)
+    for training, count in ((True, 3), (False, 0)):
+        with operators() as ran:
+            step(ours.train(training), x, compiled)
+        assert (ran["batchnorm::forward"], ran["batchnorm::backward"]) == (count, count)
+
+
+@pytest.mark.parametrize("is_converted", [False, True])
+def test_our_backend_fuses_and_then_calls_inductor(models, x, monkeypatch, is_converted):
+    graphs, stock = [], models[1]
+    model = models[0] if is_converted else copy.deepcopy(stock)
+
+    def inductor(module, example_inputs):
+        graphs.append(module.code)
+        return torch._dynamo.lookup_backend("aot_eager")(module, example_inputs)
+
+    monkeypatch.setattr(bn._private, "inductor", lambda *_: inductor)
+    compiled = torch.compile(model, backend="batchnorm", fullgraph=True)
+    for mode in (True, False):
+        assert_close(step(model.train(mode), x, compiled), step(stock.train(mode), x))
+    assert ["functional.relu" in it for it in graphs] == [False, True]
+    assert ["functional.batch_norm" in it for it in graphs] == [is_converted, True]
+
+
+def test_many_converted_models_compile_as_often_as_stock_ones(x):
+    counts = []
+    for convert in (lambda it: bn.convert(it, fuse=True), lambda it: it):
+        torch.compiler.reset()
+        counter = torch._dynamo.testing.CompileCounter()
+        for _ in range(10):
+            block = convert(BasicBlock(4, 4).double())
+            block.compile(backend=counter)
+            block(x)
+            torch.compile(convert(BasicBlock(4, 4).double()), backend=counter)(x)
+        counts.append(counter.frame_count)
+    assert counts == [1, 1]
 
 
 @pytest.mark.parametrize("backend", COMPILERS)
@@ -101,6 +135,7 @@ def test_export_holds_only_stock_operators(models, x, strict):
 @pytest.mark.parametrize("dynamo", [True, False])
 @pytest.mark.filterwarnings("ignore")
 def test_onnx(models, x, tmp_path, dynamo):
+    onnxruntime = pytest.importorskip("onnxruntime")
     ours, stock = (model.float().eval() for model in models)
     ours.extend(bn.BatchNorm2d(4, activation=name).eval() for name in ACTIVATIONS)
     path, x = str(tmp_path / "model.onnx"), x.float()

@@ -5,7 +5,11 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from ._call import GATED, SAVED_ARRAYS, Inputs, Options, context
+from batchnorm._native import SAVED_ARRAYS
+
+from .. import _private
+from .activations import FROM_INPUT, FROM_OUTPUT
+from .call import Inputs, Options, context
 
 # An operator takes no records, so these are the `Inputs` and then the `Options`, without the group.
 _ARGUMENTS = (
@@ -25,7 +29,8 @@ def run(inputs: Inputs, options: Options) -> Tensor:
     return y
 
 
-def _call(arguments: tuple[Any, ...]) -> tuple[Inputs, Options]:
+def unflatten(arguments: tuple[Any, ...]) -> tuple[Inputs, Options]:
+    """A call from the arguments of an operator, or of a node of a graph."""
     return arguments[:_INPUTS], Options(*arguments[_INPUTS:])
 
 
@@ -41,7 +46,7 @@ def _copies_to_update(options: Options) -> dict[str, Any]:
 
 def _format(input: Tensor) -> torch.memory_format:
     """The real and the fake outputs must agree on their strides, so both take them from here."""
-    return torch._prims_common.suggest_memory_format(input)
+    return _private.suggest_memory_format(input)
 
 
 def _parameters(input: Tensor, count: int) -> Tensor:
@@ -52,17 +57,17 @@ def _parameters(input: Tensor, count: int) -> Tensor:
     "batchnorm::forward", mutates_args=(), schema=f"({_ARGUMENTS}) -> Tensor[]"
 )
 def _forward(*arguments: Any) -> list[Tensor]:
-    inputs, options = _call(arguments)
+    inputs, options = unflatten(arguments)
     updated = _copies_to_update(options)
     options = options._replace(**updated)
-    y, statistics, _, _ = context(options.backend).forward_saving(inputs, options)
+    y, statistics, _, _ = context(options.backend).forward_saving(inputs, options, False)
     statistics = _parameters(y, 0) if statistics is None else statistics
     return [y.contiguous(memory_format=_format(inputs[0])), statistics, *updated.values()]
 
 
 @_forward.register_fake
 def _(*arguments: Any) -> list[Tensor]:
-    (input, *_), options = _call(arguments)
+    (input, *_), options = unflatten(arguments)
     statistics = _parameters(input, SAVED_ARRAYS * input.shape[1] if options.training else 0)
     y = torch.empty_like(input, memory_format=_format(input))
     return [y, statistics, *_copies_to_update(options).values()]
@@ -76,8 +81,9 @@ def _(*arguments: Any) -> list[Tensor]:
 def _backward(
     dy: Tensor, y: Tensor | None, statistics: Tensor, wanted: list[bool], *arguments: Any
 ) -> list[Tensor]:
-    inputs, options = _call(arguments)
-    found = context(options.backend).backward(dy, inputs, options, (y, statistics, None, 0), wanted)
+    inputs, options = unflatten(arguments)
+    kept = y, statistics, None, None
+    found = context(options.backend).backward(dy, inputs, options, kept, wanted)
     form = _format(inputs[0])
     present = (gradient for gradient in found if gradient is not None)
     return [it.contiguous(memory_format=form) if it.dim() > 1 else it for it in present]
@@ -92,11 +98,11 @@ def _(dy: Tensor, y: object, statistics: Tensor, wanted: list[bool], *rest: Any)
 
 
 def _save(ctx: Any, inputs: tuple[Any, ...], output: list[Tensor]) -> None:
-    (input, weight, bias, residual), options = _call(inputs)
+    (input, weight, bias, residual), options = unflatten(inputs)
     options = options.without_update()
-    if options.activation != "silu":
+    if options.activation not in FROM_INPUT:
         bias = residual = None
-    y = output[0] if options.activation in GATED else None
+    y = output[0] if options.activation in FROM_OUTPUT else None
     given = options.running_mean, options.running_var
     ctx.save_for_backward(y, output[1], *given, options.mask, input, weight, bias, residual)
     ctx.options = options

@@ -10,9 +10,10 @@ from typing import Any
 import torch
 from torch import Tensor
 
-from batchnorm._native import Opaque
+from batchnorm._native import SAVED_ARRAYS, Opaque
 
-from ._call import SAVED_ARRAYS, Options, context
+from .. import _private
+from .._operator.call import Options, context
 
 _library: torch.library.Library | None = None
 
@@ -24,12 +25,12 @@ _saved: weakref.WeakKeyDictionary[object, Tensor] = weakref.WeakKeyDictionary()
 def enable() -> contextlib.AbstractContextManager[object]:
     """Routes every CPU batch norm in this process to us, in every thread, until `disable`.
 
-    It reaches what `convert` cannot, but fuses nothing. In a `with` statement, the end of the block
-    restores what was before.
+    It reaches what `convert` cannot, but no compiled model, and fuses nothing. In a `with`
+    statement, the end of the block restores what was before.
     """
     global _library
     scope = contextlib.ExitStack()
-    if _library is None:
+    if _library is None and _private.IS_COMPLETE:
         context(None)
         library = torch.library.Library("aten", "IMPL")
         with warnings.catch_warnings():
@@ -47,7 +48,7 @@ def disable() -> None:
     global _library
     library, _library = _library, None
     if library is not None:
-        library._destroy()
+        _private.destroy(library)
 
 
 def _kernel(ours: Callable[..., Any], stock: Any, keys: object, *arguments: Any) -> Any:
@@ -65,7 +66,8 @@ def _forward(*arguments: Any) -> tuple[Tensor, ...] | None:
         return None
     options = Options(mean, variance, None, training, momentum, eps)
     statistics: Any
-    y, statistics, _, _ = context(None).forward_saving((input, weight, bias, None), options)
+    inputs = input, weight, bias, None
+    y, statistics, _, _ = context(None).forward_saving(inputs, options, False)
     dtype = next(it for it in (weight, bias, mean, input) if it is not None).dtype
     if not training:
         return y, input.new_empty(0, dtype=dtype), input.new_empty(0, dtype=dtype)
@@ -90,7 +92,7 @@ def _backward(*arguments: Any) -> tuple[Tensor | None, ...] | None:
         dy,
         (input, weight, None, None),
         Options(mean, variance, None, training, 0.0, eps),
-        (None, statistics, None, 0),
+        (None, statistics, None, None),
         (*wanted, False),
     )
     dtype = next(it for it in (weight, mean, input) if it is not None).dtype

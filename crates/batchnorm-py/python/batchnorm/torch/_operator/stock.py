@@ -6,7 +6,8 @@ import torch
 from torch import Tensor
 from torch.nn import functional
 
-from ._call import GATED, Inputs, Options
+from . import activations
+from .call import Inputs, Options
 
 
 def forward(
@@ -16,7 +17,8 @@ def forward(
     input, weight, bias, residual = inputs
     momentum = count_batch(options)
     # PyTorch's channels-last backward misreads a weight that has gaps.
-    weight = None if weight is None else weight.contiguous()
+    if isinstance(weight, Tensor) and not weight.is_contiguous():
+        weight = weight.contiguous()
 
     def normalize(x: Tensor) -> Tensor:
         mean, variance = options.running_mean, options.running_var
@@ -29,15 +31,15 @@ def forward(
         valid = normalize(rows[options.mask])
         y = torch.zeros_like(rows).index_put((options.mask,), valid).movedim(-1, 1)
     else:
-        y = normalize(_unpadded(input, options))
+        y = normalize(masked(input, options))
     return finish(y, residual, options)
 
 
 def finish(y: Tensor, residual: Tensor | None, options: Options) -> Tensor:
     """What follows the normalisation."""
     if residual is not None:
-        y = y + _unpadded(residual, options)
-    return _unpadded(_activate(y, options), options)
+        y = y + masked(residual, options)
+    return masked(activations.apply(y, options.activation, options.negative_slope), options)
 
 
 def count_batch(options: Options) -> float:
@@ -52,17 +54,31 @@ def count_batch(options: Options) -> float:
 
 
 def backward(
-    dy: Tensor, inputs: Inputs, options: Options, y: Tensor | None, wanted: Sequence[bool]
+    dy: Tensor,
+    saved: Sequence[Tensor | None],
+    options: Options,
+    y: Tensor | None,
+    wanted: Sequence[bool],
 ) -> list[Tensor | None]:
-    """The wanted gradients, themselves differentiable if gradients are being recorded."""
+    """The wanted gradients, themselves differentiable if gradients are being recorded.
+
+    `saved` has the `Inputs`, or `None` for those whose values no gradient depends on.
+    """
     create_graph = torch.is_grad_enabled()
     options = options.without_update()
-    if y is not None and options.activation in GATED:
+    input, weight, bias, residual = saved
+    if input is None:
+        input = torch.zeros(dy.shape, dtype=dy.dtype, device=dy.device, requires_grad=True)
+    if wanted[2] and bias is None:
+        like = next(it for it in (weight, options.running_mean, input) if it is not None)
+        bias = like.new_zeros(input.shape[1], requires_grad=True)
+    if y is not None and options.activation in activations.FROM_OUTPUT:
         # A recomputed output could fall on the other side of a kink.
-        dy, options = _gate(dy, y.detach(), options), options._replace(activation=None)
+        dy = _through_activation(dy, y.detach(), options)
+        options = options._replace(activation=None)
     with torch.enable_grad():
         # With aliases, the gradient of one input does not flow on into another that it came from.
-        aliases = [None if tensor is None else tensor.view_as(tensor) for tensor in inputs]
+        aliases = [None if it is None else it.view_as(it) for it in (input, weight, bias, residual)]
         input, weight, bias, residual = aliases
         output = forward((input, weight, bias, residual), options, _unchecked)
     asked = {i: alias for i, alias in enumerate(aliases) if wanted[i] and alias is not None}
@@ -71,8 +87,8 @@ def backward(
         gradients = torch.autograd.grad(output, list(asked.values()), dy, create_graph=create_graph)
         found = dict(zip(asked, gradients, strict=True))
     if wanted[3] and residual is None:
-        found[3] = _unpadded(dy, options)
-    return [found.get(index) for index in range(len(inputs))]
+        found[3] = masked(dy, options)
+    return [found.get(index) for index in range(len(saved))]
 
 
 def _unchecked(x: Tensor, mean: Tensor | None, variance: Tensor | None, *rest: object) -> Tensor:
@@ -81,17 +97,12 @@ def _unchecked(x: Tensor, mean: Tensor | None, variance: Tensor | None, *rest: o
     return torch.batch_norm(x, weight, bias, mean, variance, *settings, False)
 
 
-def _unpadded(tensor: Tensor, options: Options) -> Tensor:
+def masked(tensor: Tensor, options: Options) -> Tensor:
+    """The tensor with zeros at the positions that do not count."""
     return tensor if options.mask is None else torch.where(options.mask.unsqueeze(1), tensor, 0)
 
 
-def _activate(z: Tensor, options: Options) -> Tensor:
-    if options.activation == "leaky_relu":
-        return functional.leaky_relu(z, options.negative_slope)
-    return z if options.activation is None else getattr(functional, options.activation)(z)
-
-
-def _gate(dy: Tensor, y: Tensor, options: Options) -> Tensor:
+def _through_activation(dy: Tensor, y: Tensor, options: Options) -> Tensor:
     if options.activation == "leaky_relu":
         return torch.where(y > 0, dy, dy * options.negative_slope)
     flat = (y <= 0) | (y >= 6) if options.activation == "relu6" else y <= 0

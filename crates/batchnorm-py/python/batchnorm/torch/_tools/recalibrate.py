@@ -6,13 +6,14 @@ from typing import Any
 
 import torch
 from torch import Tensor, nn
-from torch.nn.modules.batchnorm import _BatchNorm
 
 from batchnorm import Error
 from batchnorm._native import Population
 
-from ._call import check_like_input, context
-from ._sync import SyncBatchNorm
+from .. import _private
+from .._layers.sync import SyncBatchNorm
+from .._operator.call import context
+from .._operator.extras import full_mask
 
 
 def recalibrate(
@@ -26,21 +27,22 @@ def recalibrate(
     called keeps its own, and after an exception all do.
 
     Args:
-        model: a module on the CPU.
+        model: any module. Inputs on a GPU are copied to the CPU to be measured.
         batches: the model's inputs, or lists or tuples that start with them.
         step: runs the model on one of `batches`, if calling it with the input is not enough.
     """
     layers = {
         layer: name or "the model"
         for name, layer in model.named_modules()
-        if isinstance(layer, _BatchNorm) and layer.running_mean is not None
+        if isinstance(layer, _private.BatchNormBase) and layer.running_mean is not None
     }
-    seen = {layer: Population(layer.num_features) for layer in layers}
+    seen = {layer: Population(len(layer.running_mean)) for layer in layers}
 
     def observe(layer: Any, args: tuple[Any, ...], kwargs: dict[str, Any]) -> None:
-        input, mask = args[0] if args else kwargs["input"], kwargs.get("mask")
-        check_like_input(input, None, mask)
-        seen[layer].add(context(getattr(layer, "backend", None)), input, mask)
+        input = args[0] if args else kwargs["input" if "input" in kwargs else "x"]
+        mask = kwargs.get("mask")
+        mask = None if mask is None else full_mask(mask, input).cpu()
+        seen[layer].add(context(None), input.cpu(), mask)
 
     count = 0
     with contextlib.ExitStack() as undo, torch.no_grad():
@@ -59,8 +61,8 @@ def recalibrate(
         raise Error("there are no batches to recalibrate on")
 
     for layer in layers:
-        if isinstance(layer, SyncBatchNorm) and (group := layer._peers()) is not None:
-            seen[layer].join(layer._ranks(group).group)
+        if isinstance(layer, SyncBatchNorm) and layer.peers() is not None:
+            seen[layer].join(layer.connect().group)
     updates = [it for layer, name in layers.items() for it in _updates(layer, name, seen[layer])]
     for buffer, value in updates:
         buffer.copy_(value)

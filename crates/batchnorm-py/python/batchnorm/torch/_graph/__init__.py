@@ -1,0 +1,1 @@
+"""Fusing and folding, in graphs that TorchDynamo captures."""

@@ -1,0 +1,1 @@
+"""One batch-norm call, and the choice of what runs it."""

@@ -1,0 +1,132 @@
+"""The extension as a node of eager autograd.
+
+What a node saves must not change in place before backward. So where PyTorch's operators would not
+have saved a tensor, this node saves a copy of it, or nothing, or can do without it.
+"""
+
+from typing import Any
+
+import torch
+from torch import Tensor
+
+from batchnorm import Unsupported
+from batchnorm._native import Opaque
+
+from .. import _private
+from . import cuda, stock
+from .activations import FROM_INPUT, FROM_OUTPUT
+from .call import PLAIN_TYPES, Inputs, Options, context
+
+# The activations whose backward does not read the bias. PyTorch's ReLU saves its output, as we do.
+_LIKE_STOCK = None, "relu"
+
+# PyTorch's ReLU6 and leaky ReLU save their input, so a model may go on to change their output in
+# place. Backward then computes it again.
+REDONE = tuple(name for name in FROM_OUTPUT if name not in _LIKE_STOCK)
+
+
+def run(inputs: Inputs, options: Options) -> Tensor:
+    """Runs a call in the extension, and records it if a gradient may be asked for."""
+    input, weight, bias, residual = inputs
+    if not torch.is_grad_enabled() or not (
+        input.requires_grad
+        or (weight is not None and weight.requires_grad)
+        or (bias is not None and bias.requires_grad)
+        or (residual is not None and residual.requires_grad)
+    ):
+        return context(options.backend).forward(inputs, options)
+    if bias is not None and options.activation not in _LIKE_STOCK:
+        bias = bias.clone()
+    return BatchNorm.apply(input, weight, bias, residual, options)
+
+
+def stands_in_for_stock(activation: str | None) -> bool:
+    """Whether backward needs neither the residual nor, in a frozen layer, the input.
+
+    PyTorch's operators save neither, so a program is free to change them.
+    """
+    return activation in _LIKE_STOCK
+
+
+class BatchNorm(torch.autograd.Function):
+    """Takes the four `Inputs`, then the `Options`."""
+
+    @staticmethod
+    def forward(ctx: Any, *arguments: Any) -> Tensor:
+        input, weight, bias, residual, options = arguments
+        activation = options.activation
+        # A checkpoint would make the workspace again, but not the record that describes it.
+        with_workspace = activation in FROM_OUTPUT and not _private.may_be_recomputed()
+        y, statistics, workspace, ctx.record = context(options.backend).forward_saving(
+            (input, weight, bias, residual), options, with_workspace
+        )
+        output, ctx.watches = y if activation in FROM_OUTPUT else None, None
+        if activation in _LIKE_STOCK:
+            bias = residual = None
+        elif activation in REDONE:
+            ctx.watches = [_Watch(it) for it in (y, residual) if it is not None]
+            output, residual = y.data, None if residual is None else residual.data
+        if not options.training:
+            # A training call before backward would update them without autograd's knowledge.
+            mean, variance = options.running_mean.clone(), options.running_var.clone()
+            options = options._replace(running_mean=mean, running_var=variance)
+            if activation in _LIKE_STOCK and not ctx.needs_input_grad[1]:
+                # A frozen layer is a product with a constant, whose gradient has no need of these.
+                input, weight = None, None if weight is None else weight.clone()
+        ctx.options = options
+        ctx.save_for_backward(
+            input, weight, bias, residual, output, statistics, workspace, options.mask
+        )
+        return y
+
+    @staticmethod
+    def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        input, weight, bias, residual, y, statistics, workspace, mask = ctx.saved_tensors
+        options, wanted = ctx.options, ctx.needs_input_grad
+        if mask is not options.mask:
+            # A saved-tensor hook has kept a copy, so nothing has checked the original for changes.
+            options = options._replace(mask=mask)
+        native = context(options.backend)
+        if ctx.watches is not None and ctx.watches[0].has_changed():
+            if any(it.has_changed() for it in ctx.watches[1:]):
+                raise RuntimeError(
+                    "backward needs the output of batch_norm or its residual, but both have been "
+                    "modified by an inplace operation"
+                )
+            y = native.forward((input, weight, bias, residual), options.without_update())
+        if options.activation not in FROM_INPUT:
+            bias = residual = None
+
+        if options.group is None and (
+            torch.is_grad_enabled() or type(dy) not in PLAIN_TYPES or _private.needs_stock()
+        ):
+            return *stock.backward(dy, (input, weight, bias, residual), options, y, wanted), None
+        # Where nothing follows the add, the residual's gradient is `dy` itself.
+        passes_dy = wanted[3] and options.activation is None and options.mask is None
+        try:
+            dx, dweight, dbias, dresidual = native.backward(
+                dy,
+                (dy if input is None else input, weight, bias, residual),
+                options,
+                (y, statistics, workspace, ctx.record),
+                (*wanted[:3], wanted[3] and not passes_dy),
+            )
+        except (Opaque, Unsupported) as cause:
+            if options.group is not None:
+                raise
+            if isinstance(cause, Unsupported):
+                cuda.give_way(cause, dy, options)
+            return *stock.backward(dy, (input, weight, bias, residual), options, y, wanted), None
+        return dx, dweight, dbias, dy if passes_dy else dresidual, None
+
+
+class _Watch:
+    """Shares a tensor's version counter, but not its memory."""
+
+    def __init__(self, tensor: Tensor) -> None:
+        self._alias = tensor.detach()
+        self._alias.data = tensor.new_empty(0)
+        self._version = _private.version(self._alias)
+
+    def has_changed(self) -> bool:
+        return _private.version(self._alias) != self._version

@@ -1,0 +1,245 @@
+"""Every name that PyTorch does not promise to keep, behind a name of our own.
+
+If a later PyTorch lacks one, importing this warns, and PyTorch's own operators run every call.
+"""
+
+import contextlib
+import functools
+import pkgutil
+import sys
+import types
+import warnings
+from collections.abc import Callable, Iterator
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+from torch.fx.experimental.proxy_tensor import get_proxy_mode
+from torch.nn import functional
+
+missing: list[str] = []
+
+
+def _absent(*_: object) -> None:
+    """Stands in for a missing function."""
+
+
+def _find(name: str) -> Any:
+    try:
+        return pkgutil.resolve_name(name)
+    except (ImportError, AttributeError):
+        missing.append(name.replace(":", "."))
+        return _absent
+
+
+def _require(owner: object, label: str, *names: str) -> None:
+    missing.extend(f"{label}.{name}" for name in names if not hasattr(owner, name))
+
+
+# The base of PyTorch's batch norms, which instance norms do not share.
+BatchNormBase: Any = nn.BatchNorm2d.__base__
+
+# Attributes of a module that other files replace on an instance.
+COMPILED_CALL, REPLICATE = "_compiled_call_impl", "_replicate_for_data_parallel"
+
+_HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
+
+# While Dynamo compiles for us. It must take what Python would do or give up, and never count.
+_CAPTURE_SETTINGS = {
+    "accumulated_recompile_limit": sys.maxsize,
+    "recompile_limit": sys.maxsize,
+    "side_effect_replay_policy": "error",
+    "skip_nnmodule_hook_guards": False,
+    "specialize_float": True,
+    "suppress_errors": False,
+    "trace_numpy": False,
+}
+
+are_functorch_transforms_active = _find("torch:_C._are_functorch_transforms_active")
+current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
+dynamo_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
+has_function_mode = _find("torch:_C._is_torch_function_mode_enabled")
+is_fx_tracing = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
+is_jit_tracing = _find("torch:_C._is_tracing")
+run_only = _find("torch._dynamo:run")
+skip_code = _find("torch._dynamo.eval_frame:skip_code")
+suggest_memory_format = _find("torch._prims_common:suggest_memory_format")
+without_function_modes = _find("torch:_C.DisableTorchFunction")
+_compile_lock = _find("torch._dynamo.convert_frame:compile_lock")
+_DeviceContext = _find("torch.utils._device:DeviceContext")
+_dispatch_modes = _find("torch:_C._len_torch_dispatch_stack")
+_dynamo_config = _find("torch._dynamo:config")
+_forward_ad, _every_module = torch.autograd.forward_ad, nn.modules.module
+_function_modes = _find("torch.overrides:_get_current_function_mode_stack")
+_HigherOrderOperator = _find("torch._ops:HigherOrderOperator")
+_Inductor = _find("torch:_TorchCompileInductorWrapper")
+_saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
+_stock_function = functional.batch_norm
+
+_require(_dynamo_config, "torch._dynamo.config", *_CAPTURE_SETTINGS)
+_require(_every_module, "torch.nn.modules.module", *(f"_global{it}" for it in _HOOKS))
+_require(_forward_ad, "torch.autograd.forward_ad", "_current_level")
+_require(nn.Module(), "torch.nn.Module", "_call_impl", COMPILED_CALL, REPLICATE, *_HOOKS)
+_require(torch.library.Library, "torch.library.Library", "_destroy")
+_require(Tensor, "torch.Tensor", "_version")
+if torch.version.cuda is not None:
+    _require(torch._C, "torch._C", "_cuda_getCurrentRawStream")
+
+# In the oldest releases, Dynamo takes `is_exporting()` to be always true. They have this flag.
+_HAS_FLAG = hasattr(torch.compiler, "_is_exporting_flag")
+
+IS_COMPLETE = not missing
+if missing:
+    warnings.warn(
+        f"batchnorm does not know PyTorch {torch.__version__}, which lacks {', '.join(missing)}. "
+        "PyTorch's own operators will run instead of our kernels.",
+        stacklevel=2,
+    )
+
+
+def is_transformed() -> bool:
+    """Whether PyTorch is rewriting or recording this thread's operators, and must see its own."""
+    return (
+        not IS_COMPLETE
+        or are_functorch_transforms_active()
+        or _forward_ad._current_level >= 0
+        or is_jit_tracing()
+        or functional.batch_norm is not _stock_function
+    )
+
+
+def is_traced_for_a_transform() -> bool:
+    """`is_transformed`, in code that Dynamo is tracing."""
+    return (
+        not IS_COMPLETE
+        or (torch.compiler._is_exporting_flag if _HAS_FLAG else torch.compiler.is_exporting())
+        or are_functorch_transforms_active()
+        or _forward_ad._current_level >= 0
+    )
+
+
+def has_mode() -> bool:
+    """Whether a dispatch or function mode watches this thread's operators."""
+    # The mode behind `torch.set_default_device` changes only the functions that make tensors.
+    return bool(_dispatch_modes()) or (
+        has_function_mode() and any(type(it) is not _DeviceContext for it in _function_modes())
+    )
+
+
+def may_be_recomputed() -> bool:
+    """Whether saved-tensor hooks are in force, as both times that a checkpoint runs its function.
+
+    The two runs must save the same tensors, whatever hooks and modes surround only one of them.
+    """
+    return _saved_tensor_hooks(False) is not None
+
+
+def needs_stock() -> bool:
+    """Whether an eager call must be made of PyTorch's own operators."""
+    return is_transformed() or (
+        has_mode() and not (may_be_recomputed() and get_proxy_mode() is None)
+    )
+
+
+def has_own_hooks(module: nn.Module) -> bool:
+    """Whether a hook is registered on the module."""
+    return not IS_COMPLETE or bool(
+        module._forward_pre_hooks
+        or module._forward_hooks
+        or module._backward_pre_hooks
+        or module._backward_hooks
+    )
+
+
+def has_hooks(module: nn.Module) -> bool:
+    """Whether calling the module runs a hook: its own, or one for all modules."""
+    return has_own_hooks(module) or bool(
+        _every_module._global_forward_pre_hooks
+        or _every_module._global_forward_hooks
+        or _every_module._global_backward_pre_hooks
+        or _every_module._global_backward_hooks
+    )
+
+
+def uncompiled_call(module: nn.Module) -> Callable[..., Any]:
+    """What calling the module runs when nothing is at `COMPILED_CALL`."""
+    return module._call_impl
+
+
+def parameter(module: nn.Module, name: str) -> Any:
+    """`getattr`, at a fifth of the cost unless pruning or a parametrization has moved it."""
+    return module._parameters[name] if name in module._parameters else getattr(module, name)
+
+
+def buffer(module: nn.Module, name: str) -> Any:
+    """The same for a buffer."""
+    return module._buffers[name] if name in module._buffers else getattr(module, name)
+
+
+def assign(module: nn.Module, name: str, value: object) -> None:
+    """`setattr`, but a plain tensor may take a parameter's place, as in `functional_call`."""
+    if name in module._parameters and isinstance(value, Tensor):
+        module._parameters[name] = value
+    else:
+        setattr(module, name, value)
+
+
+def check_rank(layer: nn.Module, input: Tensor) -> None:
+    """Raises the error that the layer has for an input of the wrong rank."""
+    layer._check_input_dim(input)
+
+
+def version(tensor: Tensor) -> int:
+    """How often autograd has seen the tensor change in place."""
+    return 0 if tensor.is_inference() else tensor._version
+
+
+def destroy(library: torch.library.Library) -> None:
+    """Takes back a library's kernels now, and not when it is collected."""
+    library._destroy()
+
+
+def stock_synchronized(*arguments: object) -> Tensor:
+    """The operator behind `torch.nn.SyncBatchNorm`."""
+    return nn.modules._functions.SyncBatchNorm.apply(*arguments)
+
+
+@contextlib.contextmanager
+def capture_settings() -> Iterator[None]:
+    """Our settings for Dynamo. No other thread compiles meanwhile, so none is affected."""
+    with _compile_lock, _dynamo_config.patch(_CAPTURE_SETTINGS):
+        yield
+
+
+def is_higher_order(target: object) -> bool:
+    """Whether a node runs a graph of its own, traced from a checkpoint or an autograd function."""
+    return isinstance(target, _HigherOrderOperator)
+
+
+def inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:
+    """The backend that `torch.compile` uses by default."""
+    return _Inductor(mode, options, None)
+
+
+def allow_in_cpu_ddp(kind: type) -> None:
+    """Exempts a subclass of PyTorch's `SyncBatchNorm` from DDP's refusal of it on the CPU."""
+    parallel, name = nn.parallel.DistributedDataParallel, "_passing_sync_batchnorm_handle"
+    if (check := getattr(parallel, name, None)) is None:
+        return
+
+    @functools.wraps(check)
+    def check_others(self: object, module: nn.Module) -> None:
+        others = [it for it in module.modules() if not isinstance(it, kind)]
+        check(self, types.SimpleNamespace(modules=lambda: others))
+
+    setattr(parallel, name, check_others)
+
+
+def being_fused(frame: types.FrameType) -> nn.Module | None:
+    """What `fuse_conv_bn_eval` or `fuse_linear_bn_eval` will return, if the frame is theirs.
+
+    They read a layer's numbers and never call it, so they give it no other way to take part.
+    """
+    if frame.f_globals is not vars(nn.utils.fusion):
+        return None
+    return frame.f_locals["fused_conv" if "conv" in frame.f_code.co_name else "fused_linear"]

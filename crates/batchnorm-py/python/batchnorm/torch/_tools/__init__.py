@@ -1,0 +1,1 @@
+"""What acts on a whole model, or on the process."""
