@@ -23,9 +23,9 @@ impl Conversion {
         let mut problem = Problem { ranks: 1, ..given.clone() };
         if given.pass() == Pass::Backward {
             for arg in [Arg::Mean, Arg::Variance, Arg::InverseDeviation] {
-                problem.accesses[arg as usize] = None;
+                problem.accesses.remove(arg);
             }
-            problem.accesses[Arg::Saved as usize] = Some(Access::Read);
+            problem.accesses.set(Arg::Saved, Access::Read);
         }
         Self { problem, places: Vec::new() }
     }

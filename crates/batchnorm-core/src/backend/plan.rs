@@ -129,11 +129,12 @@ impl Plan {
             let (expected, actual) = (self.0.problem.to_string(), problem.to_string());
             return Err(Invalid::Plan { expected, actual }.into());
         }
-        let address = |index: usize| match (&op.buffers[index], problem.accesses[index]) {
-            (Some(buffer), Some(_)) => buffer.address().cast_mut(),
-            _ => null_mut(),
-        };
-        let mut addresses = std::array::from_fn(address);
+        let mut addresses = [null_mut(); Arg::COUNT];
+        for (arg, _) in problem.accesses.iter() {
+            if let Some(buffer) = &op.buffers[arg as usize] {
+                addresses[arg as usize] = buffer.address().cast_mut();
+            }
+        }
         addresses[Arg::Scratch as usize] = self.align_scratch(&scratch.0)?;
         addresses[Arg::Workspace as usize] = self.lent_workspace(op)?;
         if let Some(saved) = &mut op.saves_into {
@@ -203,8 +204,8 @@ impl Plan {
 }
 
 fn zero_fresh_outputs(op: &Op) {
-    for (buffer, access) in op.buffers.iter().zip(op.accesses) {
-        if let Some(buffer) = buffer.filter(|it| it.is_uninit && access == Some(Access::Write)) {
+    for (arg, _) in op.accesses.iter().filter(|it| it.1 == Access::Write) {
+        if let Some(buffer) = op.buffers[arg as usize].filter(|it| it.is_uninit) {
             // SAFETY: it was made from a mutable host slice of this size, which the op borrows.
             unsafe {
                 buffer.address().cast_mut().write_bytes(0, buffer.len() * buffer.scalar().size())

@@ -81,6 +81,14 @@ impl<'a> Buffer<'a> {
         self.device.checked_sub(1).map_or(Device::Host, |ordinal| Device::Cuda(ordinal as usize))
     }
 
+    /// Whether it holds aligned values of this type, on the device of `other`.
+    #[inline(always)]
+    pub(crate) fn fits(&self, scalar: Scalar, other: &Self) -> bool {
+        (self.scalar == scalar)
+            & (self.device == other.device)
+            & (self.address.addr() & (scalar.size() - 1) == 0)
+    }
+
     fn host<T: Stored>(slice: *const [T]) -> Self {
         let len = slice.len() * (size_of::<T>() / T::SCALAR.size());
         let address = slice.cast::<u8>().cast_mut();

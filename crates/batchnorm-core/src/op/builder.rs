@@ -4,7 +4,9 @@ use super::saved::{Destination, Source};
 use super::{ForwardRecord, Preset, Running, Saved, SavedMut, SavedRef};
 use crate::activation::Activation;
 use crate::memory::{Buffer, BufferMut, Layout, View, ViewMut};
-use crate::types::{Access, Arg, DType, Estimator, Momentum, Pass, PerTensor, Stream, Tag};
+use crate::types::{
+    Access, Accesses, Arg, DType, Estimator, Momentum, Pass, PerTensor, Stream, Tag,
+};
 
 /// What becomes of a gradient. To skip one, do not name it. A bare output converts to
 /// [`Grad::Write`].
@@ -72,7 +74,7 @@ pub struct Op<'a> {
     pub(crate) pass: Pass,
     pub(crate) x: View<'a>,
     pub(crate) buffers: [Option<Buffer<'a>>; Arg::COUNT],
-    pub(crate) accesses: [Option<Access>; Arg::COUNT],
+    pub(crate) accesses: Accesses,
     pub(crate) layouts: PerTensor<Option<&'a Layout>>,
     pub(crate) repeated: Option<Arg>,
     pub(crate) in_place: bool,
@@ -391,7 +393,7 @@ impl<'a> Op<'a> {
             pass,
             x,
             buffers: [None; Arg::COUNT],
-            accesses: [None; Arg::COUNT],
+            accesses: Accesses::NONE,
             layouts: PerTensor::default(),
             repeated: None,
             in_place: false,
@@ -421,9 +423,10 @@ impl<'a> Op<'a> {
 
     #[inline(always)]
     fn declare(&mut self, arg: Arg, access: Access) {
-        if self.accesses[arg as usize].replace(access).is_some() && !self.inherits(arg) {
+        if self.accesses.has(arg) && !self.inherits(arg) {
             self.repeated = Some(arg);
         }
+        self.accesses.set(arg, access);
         self.inherited &= !(1 << arg as u32);
     }
 

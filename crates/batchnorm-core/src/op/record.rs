@@ -25,6 +25,9 @@ const PASSES: [(Pass, &[Pass]); 3] = [
 /// The optional inputs whose presence is recorded, in the order of their bits.
 const INPUTS: [Arg; 5] = [Arg::Scale, Arg::Shift, Arg::Residual, Arg::Mask, Arg::Lengths];
 
+const SCALE_VALUES: &str = "the scale's values";
+const SHIFT_VALUES: &str = "the shift's values";
+
 /// What a forward call did: its shape, type, epsilon and activation, and which inputs it had. On the
 /// host it also has checksums of the scale, the shift, the mask and any given statistics.
 ///
@@ -81,14 +84,13 @@ pub(crate) struct Values {
 
 impl Values {
     /// `bytes` gives the content of an argument that is to be compared.
-    #[inline]
+    #[inline(always)]
     pub(crate) fn read<'a>(
         problem: &Problem,
         validity: Option<Validity>,
         bytes: impl Fn(Arg) -> Option<&'a [u8]>,
     ) -> Self {
-        let state = foldhash::quality::FixedState::default();
-        let of = |arg| bytes(arg).map_or(0, |bytes| (state.hash_one(bytes) as u32).max(1));
+        let of = |arg| bytes(arg).map_or(0, |bytes| Checksum::of(bytes).0);
         let reads_shift = problem.activation().derivative() == Derivative::FromInput;
         let has_given = matches!(problem.pass(), Pass::Inference | Pass::FrozenBackward);
         Self {
@@ -223,8 +225,8 @@ impl ForwardRecord {
                 checksums("the valid positions", self.values.mask, values.mask)?;
             }
         }
-        checksums("the scale's values", self.values.scale, values.scale)?;
-        checksums("the shift's values", self.values.shift, values.shift)?;
+        checksums(SCALE_VALUES, self.values.scale, values.scale)?;
+        checksums(SHIFT_VALUES, self.values.shift, values.shift)?;
         checksums("the given statistics", self.values.statistics, values.statistics)
     }
 }
@@ -238,6 +240,13 @@ fn same<T: PartialEq + Display>(
     if forward == backward { Ok(()) } else { Err(differs(what, &forward, &backward)) }
 }
 
+/// The error for a scale or a shift whose content is not what it was.
+#[cold]
+pub(super) fn changed(parameter: Arg, forward: &[u8], backward: &[u8]) -> Invalid {
+    let what = if parameter == Arg::Scale { SCALE_VALUES } else { SHIFT_VALUES };
+    differs(what, &Checksum::of(forward), &Checksum::of(backward))
+}
+
 #[cold]
 fn differs(what: &'static str, forward: &dyn Display, backward: &dyn Display) -> Invalid {
     Invalid::Saved { what, expected: forward.to_string(), actual: backward.to_string() }
@@ -245,6 +254,12 @@ fn differs(what: &'static str, forward: &dyn Display, backward: &dyn Display) ->
 
 #[derive(PartialEq)]
 struct Checksum(u32);
+
+impl Checksum {
+    fn of(bytes: &[u8]) -> Self {
+        Self((foldhash::quality::FixedState::default().hash_one(bytes) as u32).max(1))
+    }
+}
 
 impl Display for Checksum {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {

@@ -1,8 +1,8 @@
 //! What a training forward pass leaves for backward.
 
-use super::ForwardRecord;
+use super::record::{ForwardRecord, changed};
 use crate::activation::Derivative;
-use crate::error::Result;
+use crate::error::{Invalid, Result};
 use crate::memory::{Buffer, BufferMut, try_resize};
 use crate::problem::Problem;
 use crate::types::{Arg, DType, Moments, Param, SavedArray, Tag};
@@ -48,7 +48,8 @@ impl Saved {
         self.moments.as_deref()
     }
 
-    /// The record of the forward call that filled it.
+    /// The record of the forward call that filled it. It may lack checksums of the scale and the
+    /// shift, since this has copies of them.
     pub fn record(&self) -> &ForwardRecord {
         &self.record
     }
@@ -64,6 +65,22 @@ impl Saved {
     pub(crate) fn parameters(&self) -> [(Arg, Option<Buffer<'_>>); COPIED.len()] {
         let copy = |index| self.part(SavedArray::COUNT + index, 1).filter(|_| self.copied[index]);
         [(COPIED[0], copy(0)), (COPIED[1], copy(1))]
+    }
+
+    /// Checks that the parameters which backward was given, and reads, equal the copies.
+    #[inline]
+    pub(crate) fn check_parameters<'a>(
+        &self,
+        bytes: impl Fn(Arg) -> Option<&'a [u8]>,
+    ) -> Result<(), Invalid> {
+        for (index, arg) in COPIED.into_iter().enumerate().filter(|it| self.copied[it.0]) {
+            let Some(given) = bytes(arg) else { continue };
+            let copy = &bytemuck::cast_slice(&self.arrays)[copy_range(index, given.len())];
+            if copy != given {
+                return Err(changed(arg, copy, given));
+            }
+        }
+        Ok(())
     }
 
     #[inline]
@@ -105,14 +122,20 @@ impl Saved {
             let values = bytes(arg).filter(|_| arg == Arg::Scale || reads_shift);
             self.copied[index] = values.is_some();
             if let Some(values) = values {
-                let start = (SavedArray::COUNT + index) * values.len();
-                bytemuck::cast_slice_mut(&mut self.arrays)[start..][..values.len()]
+                bytemuck::cast_slice_mut(&mut self.arrays)[copy_range(index, values.len())]
                     .copy_from_slice(values);
             }
         }
         self.shape = Some((forward.dtype().param(), forward.channels()));
         (self.record, self.moments) = (record, moments.map(<[_]>::to_vec));
     }
+}
+
+/// The bytes of `Saved::arrays` that hold one of `COPIED`.
+#[inline]
+fn copy_range(index: usize, array_bytes: usize) -> std::ops::Range<usize> {
+    let start = (SavedArray::COUNT + index) * array_bytes;
+    start..start + array_bytes
 }
 
 /// Where forward [saves](crate::Op::save) its statistics: a `&mut Saved`, or lent memory.

@@ -89,17 +89,16 @@ impl<'a> Op<'a> {
     /// meanwhile.
     fn step(&self, pass: Pass, keeps: impl Fn(Arg, Access) -> bool) -> Op<'a> {
         let mut op = Op { pass, saves_into: None, records_into: None, old_tag_out: None, ..*self };
-        for &arg in Arg::ALL {
-            if op.accesses[arg as usize].is_some_and(|access| !keeps(arg, access)) {
-                (op.accesses[arg as usize], op.buffers[arg as usize]) = (None, None);
-            }
+        for (arg, _) in self.accesses.iter().filter(|&(arg, access)| !keeps(arg, access)) {
+            op.accesses.remove(arg);
+            op.buffers[arg as usize] = None;
         }
         op
     }
 
     fn store_gradient(&self, arg: Arg, sums: impl Iterator<Item = f64>) {
         let Some(buffer) = self.buffers[arg as usize] else { return };
-        let accumulates = self.accesses[arg as usize] == Some(Access::Accumulate);
+        let accumulates = self.accesses.get(arg) == Some(Access::Accumulate);
         with_element!(self.dtype().param(), P => for (channel, sum) in sums.enumerate() {
             // SAFETY: `Split::new` found it to be an aligned host output with a `P` per channel.
             unsafe {

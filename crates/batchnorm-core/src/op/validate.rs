@@ -6,8 +6,28 @@ use crate::activation::{Activation, Derivative};
 use crate::error::{Invalid, Result};
 use crate::memory::{Buffer, Layout, Validity, sequence_shape};
 use crate::problem::Problem;
-use crate::types::{Access, Arg, DType, Device, Estimator, GradSums, Moments, Momentum, Pass};
+use crate::types::{
+    Access, Accesses, Arg, DType, Device, Estimator, GradSums, Moments, Momentum, Pass,
+};
 use crate::types::{PerTensor, SavedArray, Scalar, Tag};
+
+/// The arguments that hold one parameter for each channel.
+const PER_CHANNEL: [Arg; 11] = {
+    use Arg::*;
+    [
+        Scale,
+        Shift,
+        Mean,
+        Variance,
+        InverseDeviation,
+        DScale,
+        DShift,
+        RunningMean,
+        RunningVariance,
+        UpdatedMean,
+        UpdatedVariance,
+    ]
+};
 
 impl<'a> Op<'a> {
     /// Checks every argument, and returns what a plan for this call depends on.
@@ -17,14 +37,14 @@ impl<'a> Op<'a> {
         self.check_values()?;
 
         let mut accesses = self.accesses;
-        accesses[Arg::Workspace as usize] = None;
+        accesses.remove(Arg::Workspace);
         if self.pass.is_backward() {
             if self.activation.derivative() != Derivative::FromOutput {
-                accesses[Arg::Y as usize] = None;
+                accesses.remove(Arg::Y);
             }
             if self.activation.derivative() != Derivative::FromInput {
-                accesses[Arg::Shift as usize] = None;
-                accesses[Arg::Residual as usize] = None;
+                accesses.remove(Arg::Shift);
+                accesses.remove(Arg::Residual);
             }
         }
         let problem = Problem {
@@ -37,10 +57,13 @@ impl<'a> Op<'a> {
             ranks: self.ranks,
             accesses,
             x: *self.x.layout(),
-            others: self.other_layouts(&accesses)?,
+            others: self.other_layouts(accesses)?,
         };
         if let Some(record) = self.forward {
-            record.check(&problem, self.values(&problem))?;
+            record.check(&problem, self.values(&problem, self.saved.is_some()))?;
+        }
+        if let Some(saved) = self.saved {
+            saved.check_parameters(|arg| self.host_bytes(arg).filter(|_| !self.inherits(arg)))?;
         }
         Ok(problem)
     }
@@ -57,12 +80,15 @@ impl<'a> Op<'a> {
     /// The record of this op, which has been validated into `problem`.
     #[inline]
     pub(crate) fn make_record(&self, problem: &Problem, workspace: Tag) -> ForwardRecord {
-        ForwardRecord::new(problem, self.values(problem), workspace)
+        let only_saved = self.saves_into.is_some() && self.records_into.is_none();
+        ForwardRecord::new(problem, self.values(problem, only_saved), workspace)
     }
 
-    #[inline]
-    fn values(&self, problem: &Problem) -> Values {
-        let bytes = |arg| self.host_bytes(arg).filter(|_| !self.inherits(arg));
+    /// The parameters need no checksums where a `Saved` `has_copies` to compare them with.
+    #[inline(always)]
+    fn values(&self, problem: &Problem, has_copies: bool) -> Values {
+        let is_copied = |arg| has_copies && matches!(arg, Arg::Scale | Arg::Shift);
+        let bytes = |arg| self.host_bytes(arg).filter(|_| !is_copied(arg));
         Values::read(problem, self.validity(), bytes)
     }
 
@@ -84,6 +110,7 @@ impl<'a> Op<'a> {
         let address =
             |arg: Arg| self.buffers[arg as usize].map_or(std::ptr::null(), |it| it.address());
         match self.x.device() {
+            _ if !self.accesses.has(Arg::Mask) && !self.accesses.has(Arg::Lengths) => None,
             // SAFETY: `check_buffer` has passed both, and the op borrows them.
             Device::Host => unsafe { Validity::read(self.x.layout(), address) },
             _ => None,
@@ -103,11 +130,25 @@ impl<'a> Op<'a> {
         self.check_options()?;
         // A `Saved` of another shape or type would otherwise show as a fault in one of its parts.
         self.forward.map_or(Ok(()), |record| self.check_tensor(record))?;
-        for &arg in Arg::ALL {
-            let Some(access) = self.accesses[arg as usize] else { continue };
-            if !takes(self.pass, arg, access) {
-                return Err(Invalid::Unexpected { arg, pass: self.pass });
-            }
+        if let Some((arg, _)) = self.accesses.without(TAKEN[self.pass as usize]).iter().next() {
+            return Err(Invalid::Unexpected { arg, pass: self.pass });
+        }
+        // Most arguments are of two kinds, each of which a short loop can pass at once.
+        let (dtype, channels) = (self.dtype(), self.x.layout().channels());
+        let (tensors, arrays) =
+            (self.accesses.among(&Arg::TENSORS), self.accesses.among(&PER_CHANNEL));
+        let fits = |arg: Arg, dtype: DType, len: Option<usize>| {
+            self.buffers[arg as usize].as_ref().is_some_and(|it| {
+                it.fits(dtype.into(), &self.x.buffer) & len.is_none_or(|len| it.len() == len)
+            })
+        };
+        let unchecked = match tensors.iter().all(|(arg, _)| fits(arg, dtype, None))
+            && arrays.iter().all(|(arg, _)| fits(arg, dtype.param(), Some(channels)))
+        {
+            true => self.accesses.without(tensors).without(arrays),
+            false => self.accesses,
+        };
+        for (arg, _) in unchecked.iter() {
             if let Some(buffer) = &self.buffers[arg as usize] {
                 self.check_buffer(arg, buffer)?;
             }
@@ -135,7 +176,7 @@ impl<'a> Op<'a> {
         if self.forward.is_some() && !self.pass.is_backward() {
             return Err(self.misplaced("a record to match"));
         }
-        if self.ranks != 1 && self.accesses[Arg::Moments as usize] != Some(Access::Read) {
+        if self.ranks != 1 && self.accesses.get(Arg::Moments) != Some(Access::Read) {
             return Err(self.misplaced("ranks"));
         }
         require(self.ranks > 0, "ranks", "1 or more", 0.0)?;
@@ -159,7 +200,7 @@ impl<'a> Op<'a> {
         let channels = self.x.layout().channels();
         let param = Scalar::from(self.dtype().param());
         let records = |bytes: usize| {
-            let is_read = self.accesses[arg as usize] == Some(Access::Read);
+            let is_read = self.accesses.get(arg) == Some(Access::Read);
             let words = channels * (bytes / size_of::<f64>());
             (DType::F64.into(), Some(words.saturating_mul(if is_read { self.ranks } else { 1 })))
         };
@@ -195,7 +236,7 @@ impl<'a> Op<'a> {
     }
 
     fn check_presence(&self) -> Result<(), Invalid> {
-        let require = |needed: bool, arg: Arg, why| match self.accesses[arg as usize] {
+        let require = |needed: bool, arg: Arg, why| match self.accesses.get(arg) {
             None if needed => Err(Invalid::Missing { arg, why }),
             _ => Ok(()),
         };
@@ -226,7 +267,7 @@ impl<'a> Op<'a> {
     /// The checks that read a host call's per-position or per-channel arguments.
     fn check_values(&self) -> Result<(), Invalid> {
         let x = self.x.layout();
-        if self.accesses[Arg::Mask as usize].and(self.accesses[Arg::Lengths as usize]).is_some() {
+        if self.accesses.has(Arg::Mask) && self.accesses.has(Arg::Lengths) {
             return Err(Invalid::MaskAndLengths);
         }
         let validity = self.validity();
@@ -251,10 +292,7 @@ impl<'a> Op<'a> {
     }
 
     /// Checks each tensor's shape. Returns all the layouts if one that is used differs from `x`'s.
-    fn other_layouts(
-        &self,
-        accesses: &[Option<Access>; Arg::COUNT],
-    ) -> Result<Option<Box<PerTensor<Layout>>>, Invalid> {
+    fn other_layouts(&self, accesses: Accesses) -> Result<Option<Box<PerTensor<Layout>>>, Invalid> {
         let x = self.x.layout();
         let mut others = None;
         for arg in Arg::TENSORS {
@@ -270,7 +308,7 @@ impl<'a> Op<'a> {
                 let (expected, actual) = (x.channel_axis(), layout.channel_axis());
                 return Err(Invalid::ChannelAxis { arg, expected, actual });
             }
-            if accesses[arg as usize].is_some() {
+            if accesses.has(arg) {
                 others.get_or_insert_with(|| Box::new(PerTensor::from_fn(|_| *x)))[arg] = *layout;
             }
         }
@@ -300,29 +338,45 @@ pub(crate) fn check_memory(
 }
 
 #[inline]
-fn gives_y(pass: Pass) -> bool {
+const fn gives_y(pass: Pass) -> bool {
     matches!(pass, Pass::Inference | Pass::Forward | Pass::Apply)
 }
 
+/// [`takes`] for each pass, so that a call is checked in one operation.
+const TAKEN: [Accesses; Pass::ALL.len()] = {
+    let (mut taken, mut index) = ([Accesses::NONE; Pass::ALL.len()], 0);
+    while index < Pass::ALL.len() * Arg::COUNT {
+        let (pass, arg) = (Pass::ALL[index / Arg::COUNT], Arg::ALL[index % Arg::COUNT]);
+        if takes(pass, arg, Access::Write) {
+            // Its bits cover those of the other two accesses.
+            taken[pass as usize].set(arg, Access::Accumulate);
+        } else if takes(pass, arg, Access::Read) {
+            taken[pass as usize].set(arg, Access::Read);
+        }
+        index += 1;
+    }
+    taken
+};
+
 /// Whether a pass accepts an argument with this access.
-#[inline]
-pub(crate) fn takes(pass: Pass, arg: Arg, access: Access) -> bool {
-    let gives_y = gives_y(pass);
+pub(crate) const fn takes(pass: Pass, arg: Arg, access: Access) -> bool {
     match arg {
         // Only the constructors bind these.
         Arg::X | Arg::Dy | Arg::Mean | Arg::Variance | Arg::Moments | Arg::GradSums => true,
         Arg::InverseDeviation => true,
         Arg::Scale | Arg::Mask | Arg::Lengths => true,
-        Arg::Shift | Arg::Residual => pass != Pass::Moments,
-        Arg::Y => gives_y || pass.is_backward(),
-        Arg::Dx | Arg::DResidual => pass.is_backward() && pass != Pass::GradSums,
-        Arg::DScale | Arg::DShift => pass.is_backward() && pass != Pass::GradApply,
-        Arg::Saved | Arg::Workspace => pass == Pass::Forward || access == Access::Read,
+        Arg::Shift | Arg::Residual => !matches!(pass, Pass::Moments),
+        Arg::Y => gives_y(pass) || pass.is_backward(),
+        Arg::Dx | Arg::DResidual => pass.is_backward() && !matches!(pass, Pass::GradSums),
+        Arg::DScale | Arg::DShift => pass.is_backward() && !matches!(pass, Pass::GradApply),
+        Arg::Saved | Arg::Workspace => {
+            matches!((pass, access), (Pass::Forward, _) | (_, Access::Read))
+        }
         Arg::RunningMean
         | Arg::RunningVariance
         | Arg::UpdatedMean
         | Arg::UpdatedVariance
-        | Arg::Batches => gives_y,
+        | Arg::Batches => gives_y(pass),
         Arg::Scratch => false,
     }
 }

@@ -5,7 +5,7 @@ use std::hash::{Hash, Hasher};
 
 use crate::activation::Activation;
 use crate::memory::{Layout, joined};
-use crate::types::{Access, Arg, DType, Device, Pass, PerTensor};
+use crate::types::{Access, Accesses, Arg, DType, Device, Pass, PerTensor};
 
 /// All that decides a plan. Only [`Op::problem`](crate::Op::problem) makes one, so it is valid: its
 /// tensors share a shape, a type and a device, and it has each argument that its pass needs.
@@ -24,7 +24,7 @@ pub struct Problem {
     pub(crate) activation: Activation,
     pub(crate) in_place: bool,
     pub(crate) ranks: usize,
-    pub(crate) accesses: [Option<Access>; Arg::COUNT],
+    pub(crate) accesses: Accesses,
     pub(crate) x: Layout,
     /// The layouts that differ from that of `x`. Most calls have none, and so compare quickly.
     pub(crate) others: Option<Box<PerTensor<Layout>>>,
@@ -35,9 +35,7 @@ impl Eq for Problem {}
 
 impl Hash for Problem {
     fn hash<H: Hasher>(&self, state: &mut H) {
-        let code = |access: &Option<Access>| access.map_or(0, |access| access as u64 + 1);
-        let accesses = self.accesses.iter().fold(0, |bits, access| bits << 2 | code(access));
-        (self.pass as u8, self.dtype as u8, self.in_place, self.device, accesses).hash(state);
+        (self.pass as u8, self.dtype as u8, self.in_place, self.device, self.accesses).hash(state);
         (self.epsilon.abs().to_bits(), self.activation, &self.x, &self.others).hash(state);
     }
 }
@@ -84,13 +82,13 @@ impl Problem {
     /// part of a problem.
     #[inline]
     pub fn access(&self, arg: Arg) -> Option<Access> {
-        self.accesses[arg as usize]
+        self.accesses.get(arg)
     }
 
     /// Whether the call has an argument.
     #[inline]
     pub fn has(&self, arg: Arg) -> bool {
-        self.access(arg).is_some()
+        self.accesses.has(arg)
     }
 
     /// Whether running statistics are updated.

@@ -104,6 +104,66 @@ pub enum Access {
     Accumulate,
 }
 
+/// Which arguments a call has, and its access to each: two bits an argument. Every call hashes and
+/// compares these, so they are one word.
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
+pub(crate) struct Accesses(u64);
+
+const _: () = assert!(2 * Arg::COUNT <= u64::BITS as usize);
+
+impl Accesses {
+    pub(crate) const NONE: Self = Self(0);
+
+    #[inline(always)]
+    pub(crate) fn get(self, arg: Arg) -> Option<Access> {
+        match self.0 >> (2 * arg as u32) & 3 {
+            0 => None,
+            1 => Some(Access::Read),
+            2 => Some(Access::Write),
+            _ => Some(Access::Accumulate),
+        }
+    }
+
+    #[inline(always)]
+    pub(crate) fn has(self, arg: Arg) -> bool {
+        self.0 >> (2 * arg as u32) & 3 != 0
+    }
+
+    #[inline(always)]
+    pub(crate) const fn set(&mut self, arg: Arg, access: Access) {
+        self.remove(arg);
+        self.0 |= (access as u64 + 1) << (2 * arg as u32);
+    }
+
+    #[inline(always)]
+    pub(crate) const fn remove(&mut self, arg: Arg) {
+        self.0 &= !(3 << (2 * arg as u32));
+    }
+
+    /// Those of these arguments alone.
+    #[inline(always)]
+    pub(crate) fn among(self, args: &[Arg]) -> Self {
+        Self(self.0 & args.iter().fold(0, |bits, &arg| bits | 3 << (2 * arg as u32)))
+    }
+
+    /// The arguments with an access that `other` does not cover.
+    #[inline(always)]
+    pub(crate) fn without(self, other: Self) -> Self {
+        Self(self.0 & !other.0)
+    }
+
+    /// The arguments that are there, in the order of [`Arg::ALL`].
+    #[inline(always)]
+    pub(crate) fn iter(mut self) -> impl Iterator<Item = (Arg, Access)> {
+        std::iter::from_fn(move || {
+            let (rest, index) = (self, self.0.trailing_zeros() / 2);
+            let arg = *Arg::ALL.get(index as usize)?;
+            self.0 &= !(3 << (2 * index));
+            Some((arg, rest.get(arg)?))
+        })
+    }
+}
+
 /// One value for each of [`Arg::TENSORS`], indexed by [`Arg`].
 #[derive(Clone, Copy, Debug, Default, PartialEq, Eq, Hash)]
 pub struct PerTensor<T>([T; Arg::TENSORS.len()]);

@@ -8,6 +8,7 @@ mod pass;
 mod statistics;
 mod workspace;
 
+pub(crate) use arg::Accesses;
 pub use arg::{Access, Arg, PerTensor};
 pub use device::{Device, Stream};
 pub use element::{DType, Element, Param, Scalar, Stored};

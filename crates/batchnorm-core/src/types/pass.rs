@@ -24,8 +24,21 @@ pub enum Pass {
 }
 
 impl Pass {
+    /// Every pass.
+    pub const ALL: [Self; 8] = [
+        Self::Inference,
+        Self::Forward,
+        Self::Backward,
+        Self::FrozenBackward,
+        Self::Moments,
+        Self::Apply,
+        Self::GradSums,
+        Self::GradApply,
+    ];
+
     /// Whether it takes `dy`.
-    pub fn is_backward(self) -> bool {
+    #[inline]
+    pub const fn is_backward(self) -> bool {
         matches!(self, Self::Backward | Self::FrozenBackward | Self::GradSums | Self::GradApply)
     }
 }
