@@ -1,7 +1,8 @@
 //! Prints the table of `docs/accuracy.md` that has the native backend beside oneDNN:
 //! `cargo xtask onednn accuracy`.
 
-use batchnorm::{Backend, Native, OneDnn};
+use batchnorm::backend::Backend;
+use batchnorm::{Native, OneDnn};
 use batchnorm_testkit::{Accuracy, Subject};
 use itertools::Itertools;
 

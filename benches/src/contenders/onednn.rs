@@ -138,7 +138,9 @@ impl Direct {
         };
         let activation = self.buffers.row.epilogue.activation();
         let reads_z = activation.derivative() == Derivative::FromInput;
-        let masked = |z, g| vec![(Operation::Gate(activation), vec![z, at(Dy), g]), backward(g)];
+        let masked = |z, g| {
+            vec![(Operation::ActivationBackward(activation), vec![z, at(Dy), g]), backward(g)]
+        };
         match (pass.is_backward(), self.buffers.row.epilogue) {
             (false, _) if self.fused == activation => vec![forward(at(Y))],
             (false, Epilogue::AddRelu) => {

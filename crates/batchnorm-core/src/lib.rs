@@ -27,6 +27,3 @@ pub use memory::*;
 pub use op::*;
 pub use problem::*;
 pub use types::*;
-
-#[doc(hidden)]
-pub use {Filled as Attached, Workspace as Attachment};

@@ -12,7 +12,7 @@ use crate::descriptor::Descriptor;
 use crate::key::{Operation, Tensor};
 use crate::primitive::Primitives;
 use crate::program::Program;
-use crate::threads::{self, Team};
+use crate::threads::{self, FixedThreads};
 use crate::working::Working;
 use crate::{NAME, PrimitiveKey, ffi};
 
@@ -218,10 +218,12 @@ impl Kernel for Composed {
             }
             _ => (&self.plain, Filled::No),
         };
-        let _team = Team::of(self.threads)?;
-        // SAFETY: the call is for this kernel's problem, with the scratch and workspace that it
-        // asked for, and the team has the size that the keys name.
-        program.steps.iter().try_for_each(|step| unsafe { step.run(call, &self.cache) })?;
+        let _threads = FixedThreads::hold(self.threads)?;
+        for instruction in &program.instructions {
+            // SAFETY: the call is for this kernel's problem, with the scratch and workspace that it
+            // asked for, and OpenMP grants the threads that the keys name.
+            unsafe { instruction.run(call, &self.cache) }?;
+        }
         Ok(filled)
     }
 }

@@ -10,7 +10,7 @@ use batchnorm_core::{
 use crate::PrimitiveKey;
 use crate::key::{Operation, Tensor};
 use crate::primitive::{Primitives, cached};
-use crate::program::{Place, Program, Statistics, Step};
+use crate::program::{Instruction, Place, Program, Statistics};
 use crate::working::Working;
 
 /// Whether the mask of a fused ReLU goes from forward to backward.
@@ -63,14 +63,14 @@ impl Composer<'_> {
     fn empty(&mut self) {
         for gradient in [Arg::DScale, Arg::DShift] {
             if self.problem.access(gradient) == Some(Access::Write) {
-                self.push(Step::Fill { place: gradient.into(), value: 0.0 });
+                self.push(Instruction::Fill { place: gradient.into(), value: 0.0 });
             }
         }
         if !self.problem.pass().is_backward() {
             let batch = self.batch_statistics();
-            self.push(Step::Fill { place: batch.mean, value: 0.0 });
-            self.push(Step::Fill { place: batch.variance, value: 0.0 });
-            self.push(Step::Record(batch));
+            self.push(Instruction::Fill { place: batch.mean, value: 0.0 });
+            self.push(Instruction::Fill { place: batch.variance, value: 0.0 });
+            self.push(Instruction::Finish(batch));
         }
     }
 
@@ -99,7 +99,7 @@ impl Composer<'_> {
         }
         self.deliver(y, Arg::Y)?;
         if self.problem.has(Arg::Saved) || self.problem.updates() {
-            self.push(Step::Record(batch));
+            self.push(Instruction::Finish(batch));
         }
         Ok(())
     }
@@ -119,7 +119,7 @@ impl Composer<'_> {
             };
             // The primitives work in place, so `g` needs no memory of its own.
             g = if self.is_direct(Arg::DResidual) { Arg::DResidual.into() } else { dx };
-            self.primitive(Operation::Gate(activation), &[source, dy, g])?;
+            self.primitive(Operation::ActivationBackward(activation), &[source, dy, g])?;
         }
         self.deliver(g, Arg::DResidual)?;
 
@@ -133,7 +133,7 @@ impl Composer<'_> {
         self.batch_norm(pass, fused, &places, mask)?;
         for (gradient, total) in [(dscale, Arg::DScale), (dshift, Arg::DShift)] {
             if self.problem.access(total) == Some(Access::Accumulate) {
-                self.push(Step::Accumulate { gradient, total });
+                self.push(Instruction::Accumulate { gradient, total });
             }
         }
         self.deliver(dx, Arg::Dx)
@@ -183,7 +183,7 @@ impl Composer<'_> {
             }
             None => {
                 self.program.names.push("repack".to_owned());
-                self.push(Step::Gather {
+                self.push(Instruction::Gather {
                     repack: Repack::elements(view, &working.layout),
                     view: arg,
                     dense,
@@ -216,11 +216,11 @@ impl Composer<'_> {
             None => {
                 self.program.names.push("repack".to_owned());
                 let repack = Repack::elements(view, &self.working.layout);
-                self.push(Step::Scatter { repack, view: arg, dense, access });
+                self.push(Instruction::Scatter { repack, view: arg, dense, access });
             }
         }
         if view.channels() % view.block() != 0 {
-            self.push(Step::ClearPadding { repack: Repack::padding(view), view: arg });
+            self.push(Instruction::ClearPadding { repack: Repack::padding(view), view: arg });
         }
         Ok(())
     }
@@ -231,7 +231,7 @@ impl Composer<'_> {
             return arg.into();
         }
         let place = self.per_channel();
-        self.push(Step::Fill { place, value: default });
+        self.push(Instruction::Fill { place, value: default });
         place
     }
 
@@ -313,11 +313,11 @@ impl Composer<'_> {
         let scratchpad_bytes = primitive.scratchpad_bytes();
         places.push(self.scratch(scratchpad_bytes));
         self.program.names.push(primitive.implementation()?);
-        self.push(Step::Primitive { key, places, scratchpad_bytes });
+        self.push(Instruction::Primitive { key, places, scratchpad_bytes });
         Ok(())
     }
 
-    fn push(&mut self, step: Step) {
-        self.program.steps.push(step);
+    fn push(&mut self, instruction: Instruction) {
+        self.program.instructions.push(instruction);
     }
 }

@@ -12,7 +12,7 @@ use sys::{DNNL_ARG_VARIANCE as VARIANCE, DNNL_ARG_WORKSPACE as WORKSPACE};
 
 use crate::ffi::{Owned, check, engine};
 use crate::key::{Operation, Tensor};
-use crate::threads::Team;
+use crate::threads::FixedThreads;
 use crate::{NAME, PrimitiveKey};
 
 #[derive(Debug)]
@@ -31,7 +31,7 @@ impl PrimitiveKey {
             Operation::BatchNorm { pass: Pass::FrozenBackward, epsilon, fused } => {
                 Operation::BatchNorm { pass: Pass::Inference, epsilon, fused }
             }
-            Operation::Gate(activation) => Operation::Activate(activation),
+            Operation::ActivationBackward(activation) => Operation::Activate(activation),
             _ => return None,
         };
         Some(Self { operation, ..*self })
@@ -59,10 +59,12 @@ impl Operation {
             Self::BatchNorm { .. } => &[X, MEAN, VARIANCE, SCALE, SHIFT, Y, WORKSPACE],
             Self::Add(_) => &[X, ADDEND, Y],
             Self::Activate(_) | Self::Reorder { .. } => &[X, Y],
-            Self::Gate(activation) if activation.derivative() == Derivative::FromOutput => {
+            Self::ActivationBackward(activation)
+                if activation.derivative() == Derivative::FromOutput =>
+            {
                 &[Y, DY, DX]
             }
-            Self::Gate(_) => &[X, DY, DX],
+            Self::ActivationBackward(_) => &[X, DY, DX],
         }
     }
 }
@@ -83,7 +85,7 @@ impl Descriptor {
             (engine.raw(), tensor.raw(), destination.raw(), attributes.raw());
         let hint = forward.map_or(null(), |forward| forward.handle.raw());
 
-        let _team = Team::of(key.threads)?;
+        let _threads = FixedThreads::hold(key.threads)?;
         // SAFETY: each arm creates a primitive descriptor, from live objects that it copies.
         let handle = unsafe {
             Owned::new(|out| match key.operation {
@@ -114,7 +116,7 @@ impl Descriptor {
                         out, cpu, kind, forward, from, to, alpha, beta, with,
                     )
                 }
-                Operation::Gate(activation) => {
+                Operation::ActivationBackward(activation) => {
                     let Eltwise { backward, alpha, beta, .. } = activation.into();
                     sys::dnnl_eltwise_backward_primitive_desc_create(
                         out, cpu, backward, to, from, from, alpha, beta, hint, with,

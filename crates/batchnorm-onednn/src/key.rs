@@ -83,8 +83,8 @@ pub enum Operation {
     Add(Activation),
     /// `y = activation(z)`: z, y.
     Activate(Activation),
-    /// `g = dy × activation′`: y (for SiLU, z), dy, g.
-    Gate(Activation),
+    /// `g = dy × activation′`: y or z as its derivative needs, dy, g.
+    ActivationBackward(Activation),
     /// Copies or adds a tensor into one of another format: source, destination.
     Reorder {
         /// The destination's format.
@@ -114,7 +114,7 @@ impl fmt::Display for PrimitiveKey {
             }
             Operation::Add(activation) => write!(f, "add{}", then(activation)),
             Operation::Activate(activation) => write!(f, "{activation}"),
-            Operation::Gate(activation) => write!(f, "{activation} backward"),
+            Operation::ActivationBackward(activation) => write!(f, "{activation} backward"),
             Operation::Reorder { to, access: Access::Accumulate } => {
                 write!(f, "accumulate into {} from", name(to))
             }

@@ -3,8 +3,8 @@
 //! `onednn-vendored` feature. This crate is empty without its own `link` or `vendored` feature.
 //!
 //! oneDNN's batch normalization takes dense tensors of one layout, and fuses only a ReLU. So a problem
-//! is composed into a *program*: a list of steps that bring the tensors into one layout, run the
-//! primitives, and deliver the results. A step names its primitive by key, and finds it in the
+//! is composed into a *program*: a list of instructions that bring the tensors into one layout, run the
+//! primitives, and deliver the results. An instruction names its primitive by key, and finds it in the
 //! backend's cache on every call.
 
 #![cfg(feature = "link")]

@@ -9,7 +9,7 @@ use batchnorm_onednn_sys as sys;
 use crate::PrimitiveKey;
 use crate::descriptor::Descriptor;
 use crate::ffi::{Owned, check};
-use crate::threads::Team;
+use crate::threads::FixedThreads;
 
 pub(crate) type Primitives = Cache<PrimitiveKey, Arc<Primitive>>;
 
@@ -39,7 +39,7 @@ impl Primitive {
     /// is none.
     pub fn new(key: &PrimitiveKey, forward: Option<&Self>) -> Result<Self> {
         let descriptor = Descriptor::new(key, forward.map(|forward| &forward.descriptor))?;
-        let _team = Team::of(key.threads)?;
+        let _threads = FixedThreads::hold(key.threads)?;
         // SAFETY: it creates a primitive from a live descriptor.
         let handle =
             unsafe { Owned::new(|out| sys::dnnl_primitive_create(out, descriptor.handle.raw())) }?;

@@ -1,4 +1,4 @@
-//! The steps that a call consists of, and running them.
+//! The instructions that a call consists of, and running them.
 
 use batchnorm_core::{Access, Arg, Call, Carver, Moments, Repack, Result, SavedArray};
 use batchnorm_core::{inverse_deviation, with_element};
@@ -42,7 +42,7 @@ pub(crate) struct Statistics {
 }
 
 #[derive(Debug)]
-pub(crate) enum Step {
+pub(crate) enum Instruction {
     /// Runs a primitive on the places that its operation lists, and then its scratchpad.
     Primitive { key: PrimitiveKey, places: Vec<Place>, scratchpad_bytes: usize },
     /// Copies an input view into a dense tensor.
@@ -56,14 +56,14 @@ pub(crate) enum Step {
     /// Adds a parameter's gradient to the caller's.
     Accumulate { gradient: Place, total: Arg },
     /// Completes the saved arrays and updates the running statistics, as far as the call has them.
-    Record(Statistics),
+    Finish(Statistics),
 }
 
 #[derive(Debug)]
 pub(crate) struct Program {
-    pub(crate) steps: Vec<Step>,
+    pub(crate) instructions: Vec<Instruction>,
     pub(crate) scratch: Carver,
-    /// The size of the workspace that the steps use, or 0.
+    /// The size of the workspace that the instructions use, or 0.
     pub(crate) workspace_bytes: usize,
     /// What runs, in order: oneDNN's name for each primitive, and `repack` for each copy.
     pub(crate) names: Vec<String>,
@@ -72,19 +72,19 @@ pub(crate) struct Program {
 impl Default for Program {
     fn default() -> Self {
         let scratch = Carver::new(PIECE_ALIGN);
-        Self { steps: Vec::new(), scratch, workspace_bytes: 0, names: Vec::new() }
+        Self { instructions: Vec::new(), scratch, workspace_bytes: 0, names: Vec::new() }
     }
 }
 
-impl Step {
+impl Instruction {
     /// # Safety
     ///
-    /// The step must have been composed for the call's problem, the call must have the program's
+    /// The instruction must have been composed for the call's problem, the call must have the program's
     /// scratch and workspace, and OpenMP must grant the key's threads.
     #[inline]
     pub(crate) unsafe fn run(&self, call: &Call, cache: &Primitives) -> Result<()> {
         let (channels, dtype) = (call.problem().channels(), call.problem().dtype());
-        // SAFETY: the composer gave each step places that hold what the step takes them to, and it
+        // SAFETY: the composer gave each instruction places that hold what the instruction takes them to, and it
         // writes only outputs and scratch.
         unsafe {
             match *self {
@@ -113,7 +113,7 @@ impl Step {
                     let (from, to) = (gradient.address::<f32>(call), call.address::<f32>(total));
                     (0..channels).for_each(|channel| *to.add(channel) += *from.add(channel));
                 }
-                Self::Record(statistics) => record(call, statistics),
+                Self::Finish(statistics) => finish(call, statistics),
             }
         }
         Ok(())
@@ -124,7 +124,7 @@ impl Step {
 ///
 /// `statistics` must hold a value for each of the running call's channels.
 #[inline]
-unsafe fn record(call: &Call, statistics: Statistics) {
+unsafe fn finish(call: &Call, statistics: Statistics) {
     let problem = call.problem();
     let (channels, epsilon) = (problem.channels(), problem.epsilon());
     // SAFETY: the caller promises these arrays, which nothing below writes.

@@ -74,15 +74,15 @@ pub(crate) fn available(wanted: Option<NonZeroUsize>) -> usize {
     }
 }
 
-/// Holds this thread's OpenMP team at one size, and puts the caller's settings back on drop.
-pub(crate) struct Team {
+/// Holds this thread's OpenMP thread count fixed, and puts the caller's settings back on drop.
+pub(crate) struct FixedThreads {
     /// The caller's thread count and whether it was dynamic, if they had to change.
     previous: Option<(&'static OpenMp, c_int, c_int)>,
 }
 
-impl Team {
+impl FixedThreads {
     #[inline]
-    pub(crate) fn of(threads: usize) -> Result<Self> {
+    pub(crate) fn hold(threads: usize) -> Result<Self> {
         let granted = available(NonZeroUsize::new(threads));
         if granted != threads {
             return Err(failure(format!(
@@ -100,7 +100,7 @@ impl Team {
     }
 }
 
-impl Drop for Team {
+impl Drop for FixedThreads {
     #[inline]
     fn drop(&mut self) {
         if let Some((omp, size, dynamic)) = self.previous {

@@ -65,11 +65,6 @@ pub use layer::{BatchNorm, Config, Gradients, RunningStatistics, Trained};
 pub use population::Population;
 pub use sync::{Collective, ExchangeError, SyncGroup};
 pub use tensor::Tensor;
-#[doc(hidden)]
-pub use {
-    backend::{Access, Arg, Backend, Tag},
-    memory::{MAX_RANK, Scalar, Stored, advise_huge_pages},
-};
 
 /// Runs a call on the [global context](Context::global).
 ///

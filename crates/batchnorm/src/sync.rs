@@ -29,7 +29,7 @@ impl<C: Collective + ?Sized> Collective for &C {
     }
 }
 
-/// The first word of a message, which says what its records are.
+/// The first word of a message, which says what its entries are.
 #[derive(Clone, Copy)]
 enum Subject {
     Forward = 1,
@@ -40,7 +40,7 @@ enum Subject {
 
 const SAME_CHANNELS: &str = "a call must have as many as the group was connected with";
 
-/// Every message has room for the larger record. So ranks that are out of step, or cannot say what
+/// Every message has room for the larger entry. So ranks that are out of step, or cannot say what
 /// they were to do, still meet in an exchange of one size.
 const WORDS_PER_CHANNEL: usize = size_of::<Moments>() / size_of::<f64>();
 
@@ -143,7 +143,7 @@ impl<C: Collective> SyncGroup<C> {
         Ok(())
     }
 
-    /// Exchanges one record per channel, and merges them in rank order.
+    /// Exchanges one entry per channel, and merges them in rank order.
     fn merge<R: Mergeable>(&self, subject: Subject, own: &[R]) -> Result<Vec<R>> {
         let messages = self.send(subject, own)?;
         let mut merged = try_zeros::<R>(self.channels)?;
@@ -154,17 +154,17 @@ impl<C: Collective> SyncGroup<C> {
             } else if !is_about(subject) {
                 return Err(SyncError::OutOfStep { rank }.into());
             }
-            let records = &message[1..][..size_of_val(own) / size_of::<f64>()];
-            for (merged, &record) in merged.iter_mut().zip(bytemuck::cast_slice(records)) {
-                *merged = merged.merge(record);
+            let entries = &message[1..][..size_of_val(own) / size_of::<f64>()];
+            for (merged, &entry) in merged.iter_mut().zip(bytemuck::cast_slice(entries)) {
+                *merged = merged.merge(entry);
             }
         }
         Ok(merged)
     }
 
     /// Returns every rank's message.
-    fn send<R: Mergeable>(&self, subject: Subject, records: &[R]) -> Result<Vec<f64>> {
-        let (mut message, words) = (try_zeros(self.message_len())?, bytemuck::cast_slice(records));
+    fn send<R: Mergeable>(&self, subject: Subject, entries: &[R]) -> Result<Vec<f64>> {
+        let (mut message, words) = (try_zeros(self.message_len())?, bytemuck::cast_slice(entries));
         message[0] = f64::from(subject as u8);
         message[1..][..words.len()].copy_from_slice(words);
         gather(&self.collective, &message)

@@ -75,7 +75,7 @@ impl Call<'_> {
         let is_given = self.problem.access(Arg::Moments) == Some(Access::Read)
             && self.problem.device() == Device::Host
             && !first.is_null();
-        // SAFETY: the call borrows an aligned host record per channel, and only reads them.
+        // SAFETY: the call borrows an aligned host entry per channel, and only reads them.
         is_given.then(|| unsafe { std::slice::from_raw_parts(first, self.problem.channels()) })
     }
 

@@ -68,14 +68,14 @@ impl Conversion {
     }
 }
 
-/// Merges each channel's records in rank order.
+/// Merges each channel's entries in rank order.
 ///
 /// # Safety
 ///
-/// `from` must hold `ranks × C` records, and `to` have room for `C`.
+/// `from` must hold `ranks × C` entries, and `to` have room for `C`.
 unsafe fn merge<R: Mergeable>(problem: &Problem, from: *const R, to: *mut R) {
     let channels = problem.channels();
-    // SAFETY: by this function's contract, that many records are there to read.
+    // SAFETY: by this function's contract, that many entries are there to read.
     let all = unsafe { slice::from_raw_parts(from, problem.ranks() * channels) };
     for channel in 0..channels {
         let merged = all[channel..].iter().step_by(channels).copied().fold(R::default(), R::merge);

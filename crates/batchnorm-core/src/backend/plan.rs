@@ -167,9 +167,6 @@ impl Plan {
 
         let workspace = self.0.workspace.filter(|_| filled == Filled::Yes);
         let tag = workspace.map_or(Tag::NONE, |workspace| workspace.tag);
-        if let Some(old) = &mut op.old_tag_out {
-            **old = tag;
-        }
         if op.saves_into.is_some() || op.records_into.is_some() {
             let record = op.make_record(problem, tag);
             if let Some(saved) = op.saves_into.take() {
@@ -192,7 +189,7 @@ impl Plan {
 
     /// The op's workspace, if the kernel is to fill it or can read it.
     fn lent_workspace(&self, op: &Op) -> Result<*mut u8, Invalid> {
-        let holds = op.forward.map_or(op.old_tag, |record| Tag(record.workspace));
+        let holds = op.forward.map_or(Tag::NONE, |record| Tag(record.workspace));
         match (&op.buffers[Arg::Workspace as usize], self.0.workspace) {
             (Some(buffer), Some(wanted)) if !op.pass.is_backward() || holds == wanted.tag => {
                 check_bytes(Arg::Workspace, buffer, wanted.bytes)?;

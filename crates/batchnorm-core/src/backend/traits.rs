@@ -67,11 +67,6 @@ pub trait Kernel: Debug + Send + Sync {
 
     /// What this forward kernel can leave for backward, or this backward kernel can use.
     fn workspace(&self) -> Option<Workspace> {
-        self.attachment()
-    }
-
-    #[doc(hidden)]
-    fn attachment(&self) -> Option<Workspace> {
         None
     }
 

@@ -4,9 +4,7 @@ use super::saved::{Destination, Source};
 use super::{ForwardRecord, Preset, Running, Saved, SavedMut, SavedRef};
 use crate::activation::Activation;
 use crate::memory::{Buffer, BufferMut, Layout, View, ViewMut};
-use crate::types::{
-    Access, Accesses, Arg, DType, Estimator, Momentum, Pass, PerTensor, Stream, Tag,
-};
+use crate::types::{Access, Accesses, Arg, DType, Estimator, Momentum, Pass, PerTensor, Stream};
 
 /// What becomes of a gradient. To skip one, do not name it. A bare output converts to
 /// [`Grad::Write`].
@@ -91,8 +89,6 @@ pub struct Op<'a> {
     pub(crate) forward: Option<&'a ForwardRecord>,
     /// A bit for each argument that is `saved`'s copy, in whose place the caller may give their own.
     pub(crate) inherited: u32,
-    pub(crate) old_tag_out: Option<&'a mut Tag>,
-    pub(crate) old_tag: Tag,
 }
 
 /// The whole passes.
@@ -157,10 +153,6 @@ impl<'a> Op<'a> {
                 op.bind(Arg::Mean, mean, Access::Read);
                 op.bind(arg, spread, Access::Read);
                 op.epsilon = epsilon;
-            }
-            Source::Old(statistics, tag) => {
-                op.bind(Arg::Saved, statistics, Access::Read);
-                op.old_tag = tag;
             }
         }
         if let Some(workspace) = workspace {
@@ -291,8 +283,7 @@ impl<'a> Op<'a> {
     /// Keeps what [`Self::backward`] needs.
     #[inline]
     pub fn save(mut self, saved: impl Into<SavedMut<'a>>) -> Self {
-        let SavedMut { destination, workspace, old_tag } = saved.into();
-        self.old_tag_out = old_tag;
+        let SavedMut { destination, workspace } = saved.into();
         match destination {
             Destination::Owned(saved) => {
                 // It has no address until the plan has said how large it must be.
@@ -326,7 +317,7 @@ impl<'a> Op<'a> {
         self
     }
 
-    /// Says that the moments and sums which this step reads hold the records of this many ranks, one
+    /// Says that the moments and sums which this step reads hold the entries of this many ranks, one
     /// rank's after another's, as an all-gather leaves them. The step merges them in that order, on
     /// the tensors' device.
     #[inline]
@@ -407,8 +398,6 @@ impl<'a> Op<'a> {
             saved: None,
             forward: None,
             inherited: 0,
-            old_tag_out: None,
-            old_tag: Tag::NONE,
         };
         op.tensor(Arg::X, x, Access::Read)
     }

@@ -5,7 +5,7 @@ use crate::activation::Derivative;
 use crate::error::{Invalid, Result};
 use crate::memory::{Buffer, BufferMut, try_resize};
 use crate::problem::Problem;
-use crate::types::{Arg, DType, Moments, Param, SavedArray, Tag};
+use crate::types::{Arg, DType, Moments, Param, SavedArray};
 
 /// The parameters of which a [`Saved`] keeps copies, after its statistics.
 const COPIED: [Arg; 2] = [Arg::Scale, Arg::Shift];
@@ -143,7 +143,6 @@ fn copy_range(index: usize, array_bytes: usize) -> std::ops::Range<usize> {
 pub struct SavedMut<'a> {
     pub(crate) destination: Destination<'a>,
     pub(crate) workspace: Option<BufferMut<'a>>,
-    pub(crate) old_tag: Option<&'a mut Tag>,
 }
 
 #[derive(Debug)]
@@ -157,7 +156,7 @@ impl<'a> SavedMut<'a> {
     /// also needs the call's [record](crate::Op::record).
     #[inline]
     pub fn lent(statistics: impl Into<BufferMut<'a>>) -> Self {
-        Self { destination: Destination::Lent(statistics.into()), workspace: None, old_tag: None }
+        Self { destination: Destination::Lent(statistics.into()), workspace: None }
     }
 
     /// Also lends [`Plan::attachment_bytes`](crate::Plan::attachment_bytes) for a *workspace*:
@@ -168,21 +167,12 @@ impl<'a> SavedMut<'a> {
     pub fn with_workspace(self, workspace: impl Into<BufferMut<'a>>) -> Self {
         Self { workspace: Some(workspace.into()), ..self }
     }
-
-    #[doc(hidden)]
-    pub fn lent_with_attachment(
-        statistics: impl Into<BufferMut<'a>>,
-        attachment: impl Into<BufferMut<'a>>,
-        tag: &'a mut Tag,
-    ) -> Self {
-        Self { old_tag: Some(tag), ..Self::lent(statistics).with_workspace(attachment) }
-    }
 }
 
 impl<'a> From<&'a mut Saved> for SavedMut<'a> {
     #[inline]
     fn from(saved: &'a mut Saved) -> Self {
-        Self { destination: Destination::Owned(saved), workspace: None, old_tag: None }
+        Self { destination: Destination::Owned(saved), workspace: None }
     }
 }
 
@@ -203,7 +193,6 @@ pub(crate) enum Source<'a> {
         spread: (Arg, Buffer<'a>),
         epsilon: f64,
     },
-    Old(Buffer<'a>, Tag),
 }
 
 impl<'a> SavedRef<'a> {
@@ -254,7 +243,7 @@ impl<'a> SavedRef<'a> {
         match self.source {
             Source::Owned(saved) => Some(&saved.record),
             Source::Lent(_, record) => Some(record),
-            Source::Separate { .. } | Source::Old(..) => None,
+            Source::Separate { .. } => None,
         }
     }
 
@@ -262,20 +251,6 @@ impl<'a> SavedRef<'a> {
     #[inline]
     pub fn holds_parameters(&self) -> bool {
         matches!(self.source, Source::Owned(_))
-    }
-
-    #[doc(hidden)]
-    pub fn lent(statistics: impl Into<Buffer<'a>>) -> Self {
-        Self { source: Source::Old(statistics.into(), Tag::NONE), workspace: None }
-    }
-
-    #[doc(hidden)]
-    pub fn lent_with_attachment(
-        statistics: impl Into<Buffer<'a>>,
-        attachment: impl Into<Buffer<'a>>,
-        tag: Tag,
-    ) -> Self {
-        Self { source: Source::Old(statistics.into(), tag), workspace: Some(attachment.into()) }
     }
 }
 

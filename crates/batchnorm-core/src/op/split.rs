@@ -54,12 +54,12 @@ impl<'a, R: Mergeable> Split<'a, R> {
         op
     }
 
-    /// This call's own record of each channel.
+    /// This call's own entry of each channel.
     pub fn own(&self) -> &[R] {
         &self.own
     }
 
-    /// The step that writes the tensors and the running statistics, from `merged` records. Forward
+    /// The step that writes the tensors and the running statistics, from `merged` entries. Forward
     /// saves those.
     pub fn second<'s>(&'s mut self, merged: &'s [R]) -> Op<'s> {
         let is_left = |arg| match arg {
@@ -88,7 +88,7 @@ impl<'a> Op<'a> {
     /// Another pass on some of this op's arguments. The caller sees to it that this op is not used
     /// meanwhile.
     fn step(&self, pass: Pass, keeps: impl Fn(Arg, Access) -> bool) -> Op<'a> {
-        let mut op = Op { pass, saves_into: None, records_into: None, old_tag_out: None, ..*self };
+        let mut op = Op { pass, saves_into: None, records_into: None, ..*self };
         for (arg, _) in self.accesses.iter().filter(|&(arg, access)| !keeps(arg, access)) {
             op.accesses.remove(arg);
             op.buffers[arg as usize] = None;

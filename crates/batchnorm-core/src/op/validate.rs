@@ -117,6 +117,10 @@ impl<'a> Op<'a> {
         }
     }
 
+    fn saved_is_on_the_host(&self) -> Invalid {
+        Invalid::Device { arg: Arg::Saved, expected: self.x.device(), actual: Device::Host }
+    }
+
     fn misplaced(&self, option: &'static str) -> Invalid {
         Invalid::Misplaced { option, pass: self.pass }
     }
@@ -159,6 +163,7 @@ impl<'a> Op<'a> {
     #[inline]
     fn check_tensor(&self, record: &ForwardRecord) -> Result<(), Invalid> {
         match self.saved {
+            Some(_) if self.x.device() != Device::Host => Err(self.saved_is_on_the_host()),
             // `check_presence` has better words for one that is empty.
             Some(_) if record.options().is_none() => Ok(()),
             _ => record.check_tensor(self.x.layout(), self.dtype()),
@@ -199,7 +204,7 @@ impl<'a> Op<'a> {
     fn check_buffer(&self, arg: Arg, buffer: &Buffer) -> Result<(), Invalid> {
         let channels = self.x.layout().channels();
         let param = Scalar::from(self.dtype().param());
-        let records = |bytes: usize| {
+        let entries = |bytes: usize| {
             let is_read = self.accesses.get(arg) == Some(Access::Read);
             let words = channels * (bytes / size_of::<f64>());
             (DType::F64.into(), Some(words.saturating_mul(if is_read { self.ranks } else { 1 })))
@@ -207,8 +212,8 @@ impl<'a> Op<'a> {
         let (scalar, len) = match arg {
             _ if Arg::TENSORS.contains(&arg) => (self.dtype().into(), None),
             Arg::Saved => (param, Some(SavedArray::COUNT * channels)),
-            Arg::Moments => records(size_of::<Moments>()),
-            Arg::GradSums => records(size_of::<GradSums>()),
+            Arg::Moments => entries(size_of::<Moments>()),
+            Arg::GradSums => entries(size_of::<GradSums>()),
             Arg::Batches => (Scalar::U64, Some(1)),
             Arg::Mask => (Scalar::U8, Some(self.x.layout().values_per_channel())),
             Arg::Lengths => (Scalar::U64, Some(sequence_shape(self.x.layout())?[0])),
@@ -256,10 +261,8 @@ impl<'a> Op<'a> {
             Arg::Batches,
             "a cumulative average needs the counter of `Running::batches`",
         )?;
-        match (&self.saves_into, self.x.device()) {
-            (Some(_), expected) if expected != Device::Host => {
-                Err(Invalid::Device { arg: Arg::Saved, expected, actual: Device::Host })
-            }
+        match self.saves_into {
+            Some(_) if self.x.device() != Device::Host => Err(self.saved_is_on_the_host()),
             _ => Ok(()),
         }
     }
@@ -280,7 +283,7 @@ impl<'a> Op<'a> {
             }
             Some(moments) if moments.device() == Device::Host => (0..x.channels()).any(|channel| {
                 let first = moments.address().cast::<Moments>();
-                // SAFETY: `check_buffer` found an aligned host record for each rank and channel.
+                // SAFETY: `check_buffer` found an aligned host entry for each rank and channel.
                 let count = |rank| unsafe { (*first.add(rank * x.channels() + channel)).count };
                 (0..self.ranks).map(count).sum::<f64>() == 1.0
             }),

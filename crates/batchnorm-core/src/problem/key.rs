@@ -104,13 +104,7 @@ impl Problem {
         [Arg::Mask, Arg::Lengths].into_iter().find(|&arg| self.has(arg))
     }
 
-    #[doc(hidden)]
-    #[inline]
-    pub fn padding(&self) -> Option<Arg> {
-        self.mask()
-    }
-
-    /// How many records for each channel the moments and sums that the call reads hold: see
+    /// How many entries for each channel the moments and sums that the call reads hold: see
     /// [`Op::ranks`](crate::Op::ranks).
     #[inline]
     pub fn ranks(&self) -> usize {

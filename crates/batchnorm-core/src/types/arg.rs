@@ -82,10 +82,6 @@ args! {
 }
 
 impl Arg {
-    #[doc(hidden)]
-    #[allow(non_upper_case_globals)]
-    pub const Attachment: Self = Self::Workspace;
-
     pub(crate) const COUNT: usize = Self::ALL.len();
 
     /// The arguments that have a [`Layout`](crate::Layout).

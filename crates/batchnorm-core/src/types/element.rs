@@ -166,7 +166,7 @@ pub(super) mod sealed {
     pub trait Sealed {}
 }
 
-/// A type whose slices are buffers: one [`Scalar`], or a record of several of a kind.
+/// A type whose slices are buffers: one [`Scalar`], or an entry of several of a kind.
 pub trait Stored: bytemuck::Pod + Send + Sync + sealed::Sealed {
     /// What it is made of.
     const SCALAR: Scalar;

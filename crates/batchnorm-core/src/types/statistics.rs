@@ -105,10 +105,10 @@ pub trait Mergeable: Stored + Default {
     const PASS: Pass;
     /// Its two steps.
     const STEPS: [Pass; 2];
-    /// The argument that carries these records from one step to the other.
+    /// The argument that carries these entries from one step to the other.
     const ARG: Arg;
 
-    /// The record of both sets of values together.
+    /// The entry of both sets of values together.
     #[must_use]
     fn merge(self, other: Self) -> Self;
 }

@@ -2,7 +2,7 @@
 
 use batchnorm_core::{Arg, DType, Element, GradSums, Layout, Moments, SavedArray, with_element};
 
-/// Where an argument keeps each channel's values. Parameters, saved statistics and records are
+/// Where an argument keeps each channel's values. Parameters, saved statistics and entries are
 /// small tensors here, so that one piece of code reads and writes them all.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Array {
@@ -13,11 +13,11 @@ pub(crate) struct Array {
 impl Array {
     /// An argument that is not a tensor, in a call on `dtype` data.
     pub(crate) fn per_channel(arg: Arg, dtype: DType, channels: usize) -> Self {
-        let records =
+        let entries =
             |bytes| (DType::F64, Layout::contiguous(&[channels, bytes / size_of::<f64>()], 0));
         let (dtype, layout) = match arg {
-            Arg::Moments => records(size_of::<Moments>()),
-            Arg::GradSums => records(size_of::<GradSums>()),
+            Arg::Moments => entries(size_of::<Moments>()),
+            Arg::GradSums => entries(size_of::<GradSums>()),
             Arg::Saved => (dtype.param(), Layout::contiguous(&[SavedArray::COUNT, channels], 1)),
             _ => (dtype.param(), Layout::contiguous(&[1, channels], 1)),
         };

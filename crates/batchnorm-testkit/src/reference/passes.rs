@@ -36,8 +36,8 @@ impl Channel<'_> {
             },
             Pass::Forward | Pass::Backward | Pass::Moments => Statistics::of(&x),
             Pass::Apply | Pass::GradSums | Pass::GradApply => {
-                let record = (self.read)(Arg::Moments);
-                let [count, mean, remainder, variance] = record[..] else { unreachable!() };
+                let entry = (self.read)(Arg::Moments);
+                let [count, mean, remainder, variance] = entry[..] else { unreachable!() };
                 Statistics { count, mean, remainder, variance }
             }
         };

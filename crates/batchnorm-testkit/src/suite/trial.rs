@@ -216,12 +216,12 @@ fn outputs(problem: &Problem) -> impl Iterator<Item = Arg> {
     Arg::ALL.iter().copied().filter(written)
 }
 
-/// Gives every shard the merged records of all.
+/// Gives every shard the merged entries of all.
 fn exchange<R: bytemuck::Pod>(shards: &mut [(Shard, Arguments)], arg: Arg, merge: fn(R, R) -> R) {
     let (first, _) = &shards[0];
     let merged = first.poisoned(arg).filled(|channel| {
-        let record = |known: &Arguments| bytemuck::cast_slice(&known.images[&arg].read(channel))[0];
-        let all = shards.iter().map(|(_, known)| record(known)).fold(R::zeroed(), merge);
+        let entry = |known: &Arguments| bytemuck::cast_slice(&known.images[&arg].read(channel))[0];
+        let all = shards.iter().map(|(_, known)| entry(known)).fold(R::zeroed(), merge);
         bytemuck::cast_slice(&[all]).to_vec()
     });
     for (_, known) in shards {

@@ -160,3 +160,27 @@ fn synchronised_and_plain_calls_do_not_mix() {
     let wrong_pass = Invalid::Pass { expected: Pass::Forward, actual: Pass::Inference };
     assert_eq!(group.run(layer.infer_op(x, y)), Err(wrong_pass.into()));
 }
+
+#[test]
+fn a_synchronised_backward_is_held_to_its_forward_call() -> batchnorm::Result<()> {
+    let group = SyncGroup::connect(Failing(usize::MAX.into()), 1)?;
+    let (layout, mut y, mut saved) = (Layout::channels_first(&[4, 1])?, [0f32; 4], Saved::new());
+    let (x, mask) = (View::new(&[1f32, 2., 3., 8.], &layout)?, &[true, true, true, false]);
+    group.run(
+        Op::forward(x, ViewMut::new(&mut y, &layout)?).scale(&[2f32]).mask(mask).save(&mut saved),
+    )?;
+    let dy = View::new(&[1f32, 2., 4., -3.], &layout)?;
+    let dx = |more: &dyn Fn(Op) -> Op| {
+        let mut dx = [0f32; 4];
+        group
+            .run(more(Op::backward(x, dy, &saved).dx(ViewMut::new(&mut dx, &layout)?)))
+            .map(|()| dx)
+    };
+    assert_eq!(dx(&|op| op.mask(mask))?, dx(&|op| op.mask(mask).scale(&[2f32]))?);
+    for slip in
+        [dx(&|op| op), dx(&|op| op.mask(&[true; 4])), dx(&|op| op.mask(mask).scale(&[3f32]))]
+    {
+        assert!(matches!(slip, Err(Error::Invalid(Invalid::Saved { .. }))), "{slip:?}");
+    }
+    Ok(())
+}
