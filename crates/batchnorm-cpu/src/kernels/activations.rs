@@ -137,7 +137,8 @@ pub(super) struct Any;
 macro_rules! dispatch {
     ($activation:expr, $vector:expr, $formula:ident => $body:expr) => {
         with_formula!($activation, $formula => match const { is_long($formula::ACTIVATION) } {
-            true => $vector.simd().out_of_line(#[inline(always)] move || $body),
+            // Without an operation on it, the other arms' results too would go through its memory.
+            true => $vector.simd().out_of_line(#[inline(always)] move || $body) * $vector.constant(1.0),
             false => $body,
         })
     };

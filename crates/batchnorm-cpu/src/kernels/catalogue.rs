@@ -8,7 +8,7 @@ use batchnorm_core::{Activation, Arg, DType, Element, PerTensor};
 
 use super::activations::{self, Any, Formula, is_long, parameter};
 use super::steps::is_bound_by_arithmetic;
-use super::tile::{Centering, Family, KernelFn, Mode, Step, Store, Strides, Tile};
+use super::tile::{Centering, Family, KernelFn, Mode, Step, Store, Tile};
 use super::{interleaved, planar, steps};
 use crate::simd::{Float, Math};
 
@@ -32,7 +32,7 @@ pub(crate) trait Target {
 }
 
 /// What sets a common call apart, as bits so that they can be a const parameter. Such a call
-/// accumulates nothing, and has the same strides in every tensor.
+/// accumulates nothing.
 type Traits = u16;
 
 const PLAIN: Traits = 0;
@@ -73,7 +73,7 @@ fn traits(mode: &Mode) -> Traits {
         (mode.residual, RESIDUAL),
         (dresidual.wanted, DRESIDUAL),
         (mode.frozen, FROZEN),
-        (lopsided || accumulates || !mode.same_strides, UNCOMMON),
+        (lopsided || accumulates, UNCOMMON),
     ];
     flags.into_iter().filter(|&(has, _)| has).fold(masked, |all, (_, flag)| all | flag)
 }
@@ -91,10 +91,6 @@ fn specialised<A: Formula>(traits: Traits, tile: &Tile, mode: &Mode) -> (Tile, M
         return (*tile, Mode { centering, ..*mode });
     };
     let has = |flag: Traits| traits & flag != 0;
-    let strides = PerTensor::from_fn(|arg| {
-        let (own, x) = (tile.strides[arg], tile.strides[Arg::X]);
-        Strides { ahead: if arg == Arg::Dy { x.ahead } else { own.ahead }, ..x }
-    });
     let store = |arg| Store {
         wanted: arg != Arg::DResidual || has(DRESIDUAL),
         accumulate: false,
@@ -115,7 +111,7 @@ fn specialised<A: Formula>(traits: Traits, tile: &Tile, mode: &Mode) -> (Tile, M
         stores: PerTensor::from_fn(store),
         ..*mode
     };
-    (Tile { strides, ..*tile }, mode)
+    (*tile, mode)
 }
 
 struct Instance<Step, const PLANAR: bool, const TRAITS: Traits, T>(PhantomData<(Step, T)>);

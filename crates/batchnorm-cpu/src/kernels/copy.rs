@@ -14,8 +14,16 @@ pub(crate) struct Loop {
 
 pub(crate) type Loops = [Loop; 4];
 
-/// The bytes along each side of a block that is transposed in registers.
-const BLOCK_BYTES: usize = 16;
+/// Which side of a copy is the tensor, and how many elements further on its next tile lies.
+#[derive(Clone, Copy)]
+pub(crate) enum Ahead {
+    From(usize),
+    To(usize),
+}
+
+/// The bytes along each side of a square that is transposed in registers. AVX-512's wider squares
+/// are no faster.
+const SQUARE_BYTES: usize = 16;
 
 /// Merges the loops that continue one another on both sides, and orders them so that the innermost
 /// writes the closest values.
@@ -79,8 +87,8 @@ pub(crate) unsafe fn convert<A: Copy, B>(
 /// # Safety
 ///
 /// As for [`convert`].
-pub(crate) unsafe fn copy<T: Copy>(from: *const T, to: *mut T, loops: Loops) {
-    let side = BLOCK_BYTES / size_of::<T>();
+pub(crate) unsafe fn copy<T: Copy>(from: *const T, to: *mut T, loops: Loops, ahead: Ahead) {
+    let side = SQUARE_BYTES / size_of::<T>();
     let mut loops = simplify(loops);
     let reads_along = loops[..3].iter().position(|it| it.from == 1 && it.count >= side);
     let Some(index) = reads_along.filter(|_| loops[3].to == 1 && loops[3].count >= side) else {
@@ -91,7 +99,7 @@ pub(crate) unsafe fn copy<T: Copy>(from: *const T, to: *mut T, loops: Loops) {
     let [first, second, read, written] = loops;
     for (from_offset, to_offset) in offsets([first, second]) {
         // SAFETY: the matrix is the two innermost loops, at an offset of the others.
-        unsafe { transpose(from.add(from_offset), to.add(to_offset), read, written) };
+        unsafe { transpose(from.add(from_offset), to.add(to_offset), [read, written], ahead) };
     }
 }
 
@@ -99,53 +107,56 @@ pub(crate) unsafe fn copy<T: Copy>(from: *const T, to: *mut T, loops: Loops) {
 ///
 /// # Safety
 ///
-/// As for [`convert`], and each loop must span a block.
-unsafe fn transpose<T>(from: *const T, to: *mut T, read: Loop, written: Loop) {
-    let side = BLOCK_BYTES / size_of::<T>();
-    // A ragged last block moves back over the one before.
-    let starts = |count: usize| (0..count).step_by(side).map(move |start| start.min(count - side));
-    // SAFETY: each block starts at least a side before the loops' ends.
-    let block = |r: usize, w: usize| unsafe {
-        transpose_block(
+/// As for [`convert`], and each loop must span a square.
+unsafe fn transpose<T>(from: *const T, to: *mut T, [read, written]: [Loop; 2], ahead: Ahead) {
+    let side = SQUARE_BYTES / size_of::<T>();
+    // A ragged last square moves back over the one before.
+    let starts =
+        |count: usize| (0..count.div_ceil(side)).map(move |it| (it * side).min(count - side));
+    // SAFETY: each square starts at least a side before the loops' ends.
+    let square = |r: usize, w: usize| unsafe {
+        transpose_square(
             from.add(r + w * written.from),
             written.from,
             to.add(w + r * read.to),
             read.to,
         )
     };
-    // The side with the wider stride is the tensor. Its runs are finished one after another, and
-    // their continuations, which the next tile wants, are too many for a hardware prefetcher.
+    // The tensor's runs are finished one after another, and are too many for a hardware prefetcher.
     let prefetch_runs = |first: *const T, stride: usize, len: usize| {
-        for run in 0..side {
-            let next = first.wrapping_add(run * stride + len).cast::<u8>();
-            (0..len * size_of::<T>())
-                .step_by(CACHE_LINE)
-                .for_each(|byte| prefetch(next.wrapping_add(byte), CacheLevel::Second));
+        for line in 0..(len * size_of::<T>()).div_ceil(CACHE_LINE) {
+            for run in 0..side {
+                let run = first.wrapping_add(run * stride).cast::<u8>();
+                prefetch(run.wrapping_add(line * CACHE_LINE), CacheLevel::Second);
+            }
         }
     };
-    if written.from > read.to {
-        for w in starts(written.count) {
-            prefetch_runs(from.wrapping_add(w * written.from), written.from, read.count);
-            starts(read.count).for_each(|r| block(r, w));
-        }
-    } else {
-        for r in starts(read.count) {
-            prefetch_runs(to.wrapping_add(r * read.to), read.to, written.count);
-            starts(written.count).for_each(|w| block(r, w));
-        }
+    match ahead {
+        Ahead::From(ahead) => starts(written.count).for_each(|w| {
+            prefetch_runs(
+                from.wrapping_add(ahead).wrapping_add(w * written.from),
+                written.from,
+                read.count,
+            );
+            starts(read.count).for_each(|r| square(r, w));
+        }),
+        Ahead::To(ahead) => starts(read.count).for_each(|r| {
+            prefetch_runs(to.wrapping_add(ahead).wrapping_add(r * read.to), read.to, written.count);
+            starts(written.count).for_each(|w| square(r, w));
+        }),
     }
 }
 
 /// # Safety
 ///
-/// A square of [`BLOCK_BYTES`] a side must be readable and writable at these strides.
+/// A square of [`SQUARE_BYTES`] a side must be readable and writable at these strides.
 #[inline(always)]
-unsafe fn transpose_block<T>(from: *const T, from_stride: usize, to: *mut T, to_stride: usize) {
-    let side = BLOCK_BYTES / size_of::<T>();
-    let mut rows = [[0; BLOCK_BYTES]; BLOCK_BYTES / 2];
+unsafe fn transpose_square<T>(from: *const T, from_stride: usize, to: *mut T, to_stride: usize) {
+    let side = SQUARE_BYTES / size_of::<T>();
+    let mut rows = [[0; SQUARE_BYTES]; SQUARE_BYTES / 2];
     for (index, row) in rows[..side].iter_mut().enumerate() {
         // SAFETY: the square has this row.
-        *row = unsafe { from.add(index * from_stride).cast::<[u8; BLOCK_BYTES]>().read() };
+        *row = unsafe { from.add(index * from_stride).cast::<[u8; SQUARE_BYTES]>().read() };
     }
     // Each perfect shuffle moves one bit of the row index into the column index.
     for _ in 0..side.ilog2() {
@@ -157,6 +168,6 @@ unsafe fn transpose_block<T>(from: *const T, from_stride: usize, to: *mut T, to_
     }
     for (index, &row) in rows[..side].iter().enumerate() {
         // SAFETY: the square has this row.
-        unsafe { to.add(index * to_stride).cast::<[u8; BLOCK_BYTES]>().write(row) };
+        unsafe { to.add(index * to_stride).cast::<[u8; SQUARE_BYTES]>().write(row) };
     }
 }

@@ -11,7 +11,7 @@ mod planar;
 mod steps;
 mod tile;
 
-pub(crate) use copy::{Loop, Loops, convert, copy};
+pub(crate) use copy::{Ahead, Loop, Loops, convert, copy};
 pub(crate) use interleaved::{ROW_UNROLL, SUBTOTAL_ROWS};
 pub use isa::Isa;
 pub(crate) use isa::{Detected, ISA_VARIABLE};

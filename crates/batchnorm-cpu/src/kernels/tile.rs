@@ -7,7 +7,7 @@ use batchnorm_core::{Activation, DType, PerTensor};
 pub(crate) type KernelFn = unsafe fn(&Tile, &Mode);
 
 /// How a tile's values map to channels.
-#[derive(Clone, Copy, Debug, PartialEq, Eq)]
+#[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Family {
     /// `rows × channels` runs of `len` values. Coefficients (f64) and totals are per channel.
     Planar,
@@ -89,8 +89,6 @@ pub(crate) struct Mode {
     pub(crate) frozen: bool,
     /// The call's type, which a tile of f64 may have been widened from.
     pub(crate) data: DType,
-    /// Whether every tensor has the row and channel strides of `x`.
-    pub(crate) same_strides: bool,
     pub(crate) centering: Centering,
     /// Whether the tile has a [`ReluMask`].
     pub(crate) relu_mask: bool,

@@ -37,8 +37,7 @@ pub(crate) struct CpuPlan {
 
 impl CpuPlan {
     pub(crate) fn new(problem: &Problem, isa: Detected, threads: usize, caches: Caches) -> Self {
-        let lanes = isa.lanes(problem.dtype());
-        let tiling = Tiling::new(problem, lanes);
+        let tiling = Tiling::new(problem, isa.lanes(problem.dtype()));
         let schedule = Schedule::new(problem, &tiling, threads, caches);
         let step = |step| StepPlan::new(step, problem, isa, &tiling, &schedule);
         Self {
@@ -48,7 +47,7 @@ impl CpuPlan {
             grad_sums: step(Step::GradSums),
             writing: step(if problem.pass().is_backward() { Step::GradApply } else { Step::Apply }),
             samples: Samples::new(&tiling.geometry, Some),
-            relu_mask: relu_mask(problem, &tiling, lanes),
+            relu_mask: relu_mask(problem, &tiling),
             tiling,
             schedule,
         }
@@ -74,20 +73,31 @@ impl CpuPlan {
 }
 
 /// The ReLU mask, where forward and backward are sure to cut the same vectors.
-fn relu_mask(problem: &Problem, tiling: &Tiling, lanes: usize) -> Option<Workspace> {
-    let (x, activation) = (problem.x(), problem.activation());
+fn relu_mask(problem: &Problem, tiling: &Tiling) -> Option<Workspace> {
+    let (x, activation, lanes) = (problem.x(), problem.activation(), tiling.lanes);
     let hands_over = match problem.pass() {
         Pass::Forward | Pass::Backward => problem.has(Arg::Saved),
         Pass::Apply | Pass::GradSums | Pass::GradApply => true,
         Pass::Inference | Pass::FrozenBackward | Pass::Moments => false,
     };
+    // What decides where vectors start: nothing if all are whole, or else the planes or the layout.
+    let plane = tiling.geometry.inner().size;
+    let cuts = match tiling.family {
+        Family::Planar => Some((Family::Planar, plane)),
+        Family::Interleaved
+            if (tiling.channels * plane).is_multiple_of(lanes) && x.block() == 1 =>
+        {
+            Some((Family::Interleaved, lanes))
+        }
+        Family::Interleaved => problem.is_uniform().then_some((Family::Interleaved, 0)),
+    };
     let usable = hands_over
         && activation.derivative() == Derivative::FromOutput
-        && problem.is_uniform()
-        && !tiling.any_repacked
+        && !tiling.repacked[Arg::X]
         && x.span() <= x.len()
         && x.is_dense()
         && lanes >= 8;
-    let format = ("ReLU mask", lanes, problem.dtype(), x, activation, problem.mask().is_some());
-    usable.then(|| Workspace { bytes: x.len() / 8, tag: Tag::of(format) })
+    let format =
+        |cuts| ("ReLU mask", lanes, problem.dtype(), x, activation, problem.mask().is_some(), cuts);
+    cuts.filter(|_| usable).map(|cuts| Workspace { bytes: x.len() / 8, tag: Tag::of(format(cuts)) })
 }

@@ -9,6 +9,7 @@ use super::tiling::{Region, Tiling};
 use crate::kernels::{Loop, Loops};
 
 /// One tensor's values in a region, and their places in a `rows × merged × channels × inner` buffer.
+#[derive(Clone, Copy)]
 pub(crate) struct Repack<'a> {
     pub(crate) tiling: &'a Tiling,
     pub(crate) region: &'a Region,
@@ -22,6 +23,15 @@ impl Repack<'_> {
         let block = self.tiling.geometry.channel_axis(self.tensor).block;
         let has_last = block > 1 && self.region.channels.contains(&(channels - 1));
         channels..if has_last { channels.next_multiple_of(block) } else { channels }
+    }
+
+    /// How far on in the tensor the same channels' next region lies.
+    pub(crate) fn next_tile(&self) -> usize {
+        let (Self { tiling, region, tensor }, inner) = (*self, self.tiling.geometry.inner());
+        match region.inner.len() < inner.size {
+            true => region.inner.len() * inner.strides[tensor],
+            false => region.rows.wrapping_mul(tiling.kernel_rows.strides[tensor]),
+        }
     }
 
     /// The [pieces](Self::pieces) of the region's channels that are not padding.

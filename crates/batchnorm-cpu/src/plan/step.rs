@@ -42,11 +42,6 @@ impl StepPlan {
             })
         });
         let tile = TypicalTile::new(step, problem.dtype(), tiling, schedule);
-        let used = || Arg::TENSORS.into_iter().filter(|&tensor| accesses[tensor].is_some());
-        let like_x = |tensor| match tiling.repacked[Arg::X] {
-            true => tiling.repacked[tensor],
-            false => !tiling.repacked[tensor] && tiling.strides(tensor) == tiling.strides(Arg::X),
-        };
         let mode = Mode {
             step,
             family: tiling.family,
@@ -55,7 +50,6 @@ impl StepPlan {
             frozen: step == Step::GradApply
                 && (problem.pass() == Pass::FrozenBackward || !problem.has(Arg::Dx)),
             data: problem.dtype(),
-            same_strides: used().all(like_x),
             centering: Centering::Subtracted,
             relu_mask: false,
             masked: problem.mask().is_some(),
@@ -78,7 +72,7 @@ impl StepPlan {
             }),
             mode,
             kernels: [false, true].map(|mask| Centering::ALL.map(|it| kernel(mask, it))),
-            f64_kernel: isa.kernel(DType::F64, &Mode { same_strides: false, ..mode }),
+            f64_kernel: isa.kernel(DType::F64, &mode),
         }
     }
 

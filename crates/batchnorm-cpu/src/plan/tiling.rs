@@ -7,7 +7,7 @@
 
 use std::ops::Range;
 
-use batchnorm_core::{Arg, Axis, ChannelAxis, Geometry, PerTensor, Problem};
+use batchnorm_core::{Arg, Axis, ChannelAxis, Geometry, Pass, PerTensor, Problem};
 
 use super::tuning::*;
 use crate::kernels::{Family, SUBTOTAL_ROWS, Shape, Strides, ValidBits};
@@ -17,6 +17,8 @@ use crate::stats::Columns;
 pub(crate) struct Tiling {
     pub(crate) geometry: Geometry,
     pub(crate) family: Family,
+    /// The values in a vector.
+    pub(crate) lanes: usize,
     /// The tensors that kernels cannot address, which are repacked through scratch.
     pub(crate) repacked: PerTensor<bool>,
     pub(crate) any_repacked: bool,
@@ -79,11 +81,21 @@ fn choose_family(problem: &Problem, geometry: &Geometry, lead: Arg, lanes: usize
 
 /// Making one.
 impl Tiling {
-    /// The tiling that repacks the fewest tensors. Between equals, interleaved tiles transpose faster.
+    /// The tiling that repacks the least. Between equals, interleaved tiles transpose faster.
     pub(crate) fn new(problem: &Problem, lanes: usize) -> Self {
+        let sums_first = matches!(problem.pass(), Pass::Forward | Pass::Backward);
+        let copies = |tensor| match tensor {
+            Arg::X | Arg::Dy if sums_first => 2,
+            // The ReLU mask stands in for it.
+            Arg::Y if problem.pass() == Pass::Backward => 0,
+            _ => 1,
+        };
         let cost = |tiling: &Self| {
-            let repacked = Arg::TENSORS.iter().filter(|&&arg| tiling.repacked[arg]).count();
-            (repacked, tiling.family == Family::Planar && tiling.channel_align > 1)
+            let repacked = Arg::TENSORS.into_iter().filter(|&tensor| tiling.repacked[tensor]);
+            (
+                repacked.map(copies).sum::<usize>(),
+                tiling.family == Family::Planar && tiling.channel_align > 1,
+            )
         };
         let leads = problem.tensors().take(if problem.is_uniform() { 1 } else { usize::MAX });
         let tilings = leads.map(|(lead, _)| Self::led_by(problem, lead, lanes));
@@ -106,6 +118,7 @@ impl Tiling {
         let channel_bytes = stride.max(inner.size).saturating_mul(problem.dtype().size());
         let mut tiling = Self {
             family,
+            lanes,
             repacked,
             any_repacked: Arg::TENSORS.iter().any(|&arg| repacked[arg]),
             layout_block: block,
@@ -125,28 +138,31 @@ impl Tiling {
             geometry,
         };
         match family {
-            Family::Planar => tiling.cut_planes(lanes),
-            Family::Interleaved => tiling.merge_rows(problem, lanes),
+            Family::Planar => tiling.cut_planes(problem),
+            Family::Interleaved => tiling.merge_rows(problem),
         }
         tiling.min_block = tiling.min_block.next_multiple_of(tiling.channel_align);
         tiling
     }
 
-    fn cut_planes(&mut self, lanes: usize) {
+    fn cut_planes(&mut self, problem: &Problem) {
         let inner = self.geometry.inner();
         let transposed = |arg| {
             self.repacked[arg] && self.geometry.channel_axis(arg).offset(1) < inner.strides[arg]
         };
         if Arg::TENSORS.into_iter().any(transposed) {
-            self.channel_align = REPACKED_CHANNELS.min(self.channels);
+            self.channel_align = TRANSPOSED_CHANNELS.min(self.channels);
+            self.min_block = MIN_RUN_BYTES / problem.dtype().size();
         }
-        let longest = SEGMENT.min(REPACKED_VALUES / self.channel_align);
-        self.segment = inner.size.div_ceil(inner.size.div_ceil(longest)).next_multiple_of(lanes);
+        let longest = SEGMENT.min(TRANSPOSED_VALUES / self.channel_align);
+        self.segment =
+            inner.size.div_ceil(inner.size.div_ceil(longest)).next_multiple_of(self.lanes);
         self.units_per_line = inner.size.div_ceil(self.segment);
         self.units = self.geometry.rows() * self.units_per_line;
     }
 
-    fn merge_rows(&mut self, problem: &Problem, lanes: usize) {
+    fn merge_rows(&mut self, problem: &Problem) {
+        let lanes = self.lanes;
         let (line, rows, plane) = (self.kernel_rows, self.geometry.rows(), self.segment);
         // The channels whose addresses step evenly.
         let band = if self.layout_block > 1 { self.layout_block } else { self.channels.max(1) };

@@ -27,8 +27,10 @@ pub(super) const SEGMENT: usize = 2048;
 /// spare; smaller tiles cost more calls.
 pub(super) const REPACKED_VALUES: usize = 8192;
 
-/// The channels of a repacked planar tile: enough to use the cache lines of a channels-last tensor.
-pub(super) const REPACKED_CHANNELS: usize = 32;
+/// The channels and the values of a planar tile that a channels-last tensor is transposed into. More
+/// channels read longer runs of that tensor, and more values longer runs of the others.
+pub(super) const TRANSPOSED_CHANNELS: usize = 64;
+pub(super) const TRANSPOSED_VALUES: usize = 16384;
 
 /// The columns of a repacked interleaved tile. With fewer it has more rows, and so longer runs in a
 /// channels-first tensor and shorter ones in a channels-last one.

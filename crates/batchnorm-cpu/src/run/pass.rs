@@ -8,7 +8,7 @@ use super::arrays::Arrays;
 use super::context::Context;
 use super::scratch::BlockScratch;
 use super::step::Sweep;
-use super::tile::value_of_x;
+use super::tile::reader_of_x;
 use crate::kernels::{Centering, is_bound_by_arithmetic};
 use crate::plan::StepPlan;
 use crate::stats::{Channels, store_gradient};
@@ -94,7 +94,7 @@ impl<'a, 's, P: Param> ChannelBlock<'a, 's, P> {
         let magnifies = with_element!(problem.dtype(), T => per_channel!(context, self, 0..self.real, |channels| {
             // SAFETY: the samples and the axis are those of this problem's `x`, and no thread writes
             // these channels of it before they are measured.
-            let x = |offset| unsafe { value_of_x::<T>(context, offset) };
+            let x = unsafe { reader_of_x::<T>(context) };
             context.samples.start(x, (axis, self.channels.start), channels)
         }));
         let centering = if magnifies { Centering::Magnified } else { Centering::Subtracted };

@@ -7,10 +7,10 @@ use batchnorm_core::{Access, Arg, DType, Element, PerTensor, with_element};
 
 use super::context::Context;
 use super::scratch::TileScratch;
+use crate::kernels::{Ahead, convert, copy};
 use crate::kernels::{
     Centering, Coefficients, Family, Loop, Mode, ReluMask, Step, Strides, Tile, ValidBits,
 };
-use crate::kernels::{convert, copy};
 use crate::plan::{Region, Repack, StepPlan};
 use crate::simd::STREAM_ALIGN;
 
@@ -44,12 +44,16 @@ impl TileCall<'_> {
         for tensor in Arg::TENSORS {
             let Some(access) = self.step.accesses[tensor] else { continue };
             let (shape, strides) = (tile.shape, &mut tile.strides[tensor]);
+            // Beside a ReLU mask, only each run's partial vector is read.
+            let only_tails = mode.relu_mask && (tensor, access) == (Arg::Y, Access::Read);
             if is_repacked(tensor) {
                 let buffer = scratch.repacked[tensor].as_mut_ptr().cast();
                 *strides =
                     Strides { row: shape.channels * shape.len, channel: shape.len, ahead: 0 };
                 tile.addresses[tensor] = buffer;
-                if access != Access::Write {
+                if access != Access::Write
+                    && !(only_tails && shape.len.is_multiple_of(tiling.lanes))
+                {
                     // SAFETY: the region is in the tensor, and fits the buffer.
                     unsafe { gather(context, &repack(tensor), buffer, self.dtype) };
                 }
@@ -59,8 +63,7 @@ impl TileCall<'_> {
             let offset = row_offsets[tensor] + channel + self.region.inner.start;
             let address = context.call.address::<u8>(tensor).wrapping_add(offset * data.size());
             tile.addresses[tensor] = address;
-            if mode.relu_mask && (tensor, access) == (Arg::Y, Access::Read) {
-                // Only each run's partial vector is read, so the next one is a row away.
+            if only_tails {
                 strides.ahead = strides.row;
             }
             if mode.stores[tensor].stream {
@@ -135,13 +138,16 @@ impl TileCall<'_> {
     }
 }
 
+/// Reads `x` at an offset.
+///
 /// # Safety
 ///
-/// `x` must have a value of type `T` at this offset, which no thread is writing.
+/// At each offset that the result is given, `x` must have a `T` that no thread is writing.
 #[inline(always)]
-pub(super) unsafe fn value_of_x<T: Element>(context: &Context, offset: usize) -> T {
+pub(super) unsafe fn reader_of_x<T: Element>(context: &Context) -> impl Fn(usize) -> T {
+    let x = context.call.address::<T>(Arg::X);
     // SAFETY: the value exists, and a call's addresses are aligned.
-    unsafe { *context.call.address::<T>(Arg::X).add(offset) }
+    move |offset| unsafe { *x.add(offset) }
 }
 
 /// Copies a region into a dense buffer of the tensor's type, or of f64.
@@ -150,13 +156,13 @@ pub(super) unsafe fn value_of_x<T: Element>(context: &Context, offset: usize) ->
 ///
 /// The region must be readable in the tensor, and the buffer hold it.
 unsafe fn gather(context: &Context, repack: &Repack, buffer: *mut u8, dtype: DType) {
-    let data = context.problem().dtype();
+    let (data, ahead) = (context.problem().dtype(), repack.next_tile());
     for (in_tensor, in_buffer, loops) in repack.real_pieces() {
         // SAFETY: each piece lies within the region on both sides.
         with_element!(data, T => unsafe {
             let from = context.call.address::<T>(repack.tensor).add(in_tensor);
             match dtype == data {
-                true => copy(from, buffer.cast::<T>().add(in_buffer), loops),
+                true => copy(from, buffer.cast::<T>().add(in_buffer), loops, Ahead::From(ahead)),
                 false => convert(from, buffer.cast::<f64>().add(in_buffer), loops, T::to_f64),
             }
         });
@@ -169,14 +175,14 @@ unsafe fn gather(context: &Context, repack: &Repack, buffer: *mut u8, dtype: DTy
 ///
 /// The region must be writable in the tensor, and the buffer hold it.
 unsafe fn scatter(context: &Context, repack: &Repack, buffer: *const u8, dtype: DType) {
-    let data = context.problem().dtype();
+    let (data, ahead) = (context.problem().dtype(), repack.next_tile());
     for (in_tensor, in_buffer, loops) in repack.real_pieces() {
         let loops = loops.map(|it| Loop { from: it.to, to: it.from, ..it });
         // SAFETY: each piece lies within the region on both sides.
         with_element!(data, T => unsafe {
             let to = context.call.address::<T>(repack.tensor).add(in_tensor);
             match dtype == data {
-                true => copy(buffer.cast::<T>().add(in_buffer), to, loops),
+                true => copy(buffer.cast::<T>().add(in_buffer), to, loops, Ahead::To(ahead)),
                 false => convert(buffer.cast::<f64>().add(in_buffer), to, loops, T::from_f64),
             }
         });

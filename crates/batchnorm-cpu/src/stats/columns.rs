@@ -5,6 +5,9 @@ use crate::simd::Float;
 /// Room past the last column, for a whole vector of any instruction set.
 pub(crate) const TABLE_PADDING: usize = 32;
 
+/// The sums that a plane's columns are added in, side by side.
+const LANES: usize = 8;
+
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Columns {
     pub(crate) merged: usize,
@@ -57,7 +60,6 @@ impl Columns {
     /// Adds up each channel's columns of `totals`, which it spoils, and multiplies by `weight`.
     #[inline(always)]
     pub(crate) fn gather<F: Float>(self, totals: &mut [F], weight: f64, sums: &mut [f64]) {
-        const LANES: usize = 8;
         let width = self.channels * self.plane;
         let mut rows = self.merged;
         while rows > 1 {
@@ -71,14 +73,39 @@ impl Columns {
                 .zip(totals)
                 .for_each(|(sum, total)| *sum = total.to_f64() * weight);
         }
-        for (sum, plane) in sums.iter_mut().zip(totals.chunks_exact(self.plane)) {
-            let (vectors, rest) = plane.as_chunks::<LANES>();
-            let mut lanes = [0.0; LANES];
-            for vector in vectors {
-                lanes = std::array::from_fn(|lane| lanes[lane] + vector[lane].to_f64());
+        if self.plane < LANES {
+            let total = |plane: &[F]| plane.iter().map(|value| value.to_f64()).sum::<f64>();
+            let planes = totals.chunks_exact(self.plane);
+            return sums
+                .iter_mut()
+                .zip(planes)
+                .for_each(|(sum, plane)| *sum = total(plane) * weight);
+        }
+        // In two loops, or the last additions would decide how wide the first ones are compiled.
+        for (sums, planes) in sums.chunks_mut(LANES).zip(totals.chunks(LANES * self.plane)) {
+            let mut lanes = [[0.0; LANES]; LANES];
+            for (channel, lanes) in lanes[..sums.len()].iter_mut().enumerate() {
+                *lanes = sum_in_lanes(&planes[channel * self.plane..][..self.plane]);
             }
-            let [a, b, c, d] = std::array::from_fn(|lane| lanes[lane] + lanes[lane + LANES / 2]);
-            *sum = (((a + c) + (b + d)) + rest.iter().map(|it| it.to_f64()).sum::<f64>()) * weight;
+            for (sum, [a, b, c, d, e, f, g, h]) in sums.iter_mut().zip(lanes) {
+                *sum = (((a + e) + (c + g)) + ((b + f) + (d + h))) * weight;
+            }
         }
     }
+}
+
+#[inline(always)]
+fn sum_in_lanes<F: Float>(values: &[F]) -> [f64; LANES] {
+    let mut lanes = [0.0; LANES];
+    let (vectors, rest) = values.as_chunks::<LANES>();
+    let last = values.last_chunk::<LANES>().expect("shorter planes are added up one by one");
+    for lane in 0..LANES {
+        lanes[lane] = if lane + rest.len() >= LANES { last[lane].to_f64() } else { 0.0 };
+    }
+    for vector in vectors {
+        for lane in 0..LANES {
+            lanes[lane] += vector[lane].to_f64();
+        }
+    }
+    lanes
 }

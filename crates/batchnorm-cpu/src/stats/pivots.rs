@@ -1,45 +1,44 @@
 //! The pivot that a channel's moments are summed around: a trimmed mean of a few of its values.
 
-use arrayvec::ArrayVec;
 use batchnorm_core::{Arg, ChannelAxis, DType, Element, Geometry};
 
 use super::channels::{Channels, MAGNIFICATION, TINY};
+use crate::kernels::Coefficients;
 use crate::simd::{Float, two_to};
 
-const MAX_SAMPLES: usize = 10;
-
 /// The channels whose samples are collected at once.
-const LANES: usize = 16;
+const COLLECTED: usize = 64;
 
-/// How many of a channel's values to sample. With more, a second sweep is rarer. In planes each costs
-/// a cache miss, and a second sweep takes fewer neighbours along.
-fn sample_count(values: usize, plane: usize) -> usize {
-    match values {
-        // No value of so few is too far from their mean.
-        ..=4 => values.min(1),
-        4096.. if plane == 1 => MAX_SAMPLES,
-        _ => 6,
-    }
+/// Offsets within a channel of `x`. With more, a second sweep is rarer.
+#[derive(Clone, Copy, Debug)]
+pub(crate) enum Samples {
+    /// No value is valid.
+    None,
+    /// In planes each costs a cache miss, and a second sweep takes few neighbours along.
+    Few([usize; 6]),
+    Many([usize; 10]),
 }
-
-/// Offsets within a channel of `x`.
-#[derive(Clone, Debug)]
-pub(crate) struct Samples(ArrayVec<usize, MAX_SAMPLES>);
 
 impl Samples {
     /// Spreads positions by the golden ratio, which no period of the data can line up with.
-    /// `nearest_valid` may move each, or drop all.
+    /// `nearest_valid` may move each.
     pub(crate) fn new(geometry: &Geometry, nearest_valid: impl Fn(usize) -> Option<usize>) -> Self {
         const GOLDEN_FRACTION: u64 = 0x9e37_79b9_7f4a_7c15;
+        const REPAYS_MANY: usize = 1024;
         let inner = geometry.inner();
         let values = geometry.rows() * inner.size;
+        let Some(any) = nearest_valid(0).filter(|_| values > 0) else { return Self::None };
         let offset = |sample: usize| {
-            let fraction = GOLDEN_FRACTION.wrapping_mul(sample as u64);
-            let position = nearest_valid(((u128::from(fraction) * values as u128) >> 64) as usize)?;
+            let fraction = GOLDEN_FRACTION.wrapping_mul(sample as u64 + 1);
+            let position = ((u128::from(fraction) * values as u128) >> 64) as usize;
+            let position = nearest_valid(position).unwrap_or(any);
             let row = geometry.row_offsets(position / inner.size)[Arg::X];
-            Some(row + position % inner.size * inner.strides[Arg::X])
+            row + position % inner.size * inner.strides[Arg::X]
         };
-        Self((1..=sample_count(values, inner.size)).filter_map(offset).collect())
+        match values >= REPAYS_MANY && inner.size == 1 {
+            true => Self::Many(std::array::from_fn(offset)),
+            false => Self::Few(std::array::from_fn(offset)),
+        }
     }
 
     /// Starts measuring the channels from `first` on: their centers become the pivots, which are finite
@@ -51,73 +50,70 @@ impl Samples {
         (axis, first): (ChannelAxis, usize),
         channels: &mut Channels,
     ) -> bool {
-        let mut samples = [[T::default(); LANES]; MAX_SAMPLES];
-        let samples = &mut samples[..self.0.len().max(1)];
-        let (pivots, magnifications) =
-            (&mut *channels.coefficients.center, &mut *channels.coefficients.y_scale);
-        for (index, (pivots, sizes)) in
-            pivots.chunks_mut(LANES).zip(magnifications.chunks_mut(LANES)).enumerate()
-        {
-            // A loop that only collects keeps more cache misses in flight, and the next vectorises.
-            let first = first + index * LANES;
-            for (values, sample) in samples.iter_mut().zip(&self.0) {
-                let lanes = values.iter_mut().zip(first..);
-                // Constants let the compiler unroll the common cases.
-                match (axis.block, axis.stride, pivots.len()) {
-                    (1, 1, LANES) => lanes.for_each(|(to, at)| *to = value(sample + at)),
-                    (1, stride, LANES) => {
-                        lanes.for_each(|(to, at)| *to = value(sample + at * stride))
-                    }
-                    (.., len) => {
-                        lanes.take(len).for_each(|(to, at)| *to = value(sample + axis.offset(at)))
-                    }
-                }
-            }
-            match (pivots.as_mut_array(), sizes.as_mut_array()) {
-                (Some(pivots), Some(sizes)) => [*pivots, *sizes] = summarise(samples),
-                _ => {
-                    let [means, bounds] = summarise(samples);
-                    for (lane, (pivot, size)) in pivots.iter_mut().zip(sizes).enumerate() {
-                        (*pivot, *size) = (means[lane], bounds[lane]);
-                    }
-                }
-            }
-        }
-        let mut any_tiny = false;
-        for (pivot, size) in pivots.iter_mut().zip(magnifications) {
-            let is_tiny = (F::DTYPE == DType::F32) & (*size > 0.0) & (*size < TINY);
-            *pivot = if pivot.is_finite() { *pivot } else { 0.0 };
-            *size = if is_tiny { MAGNIFICATION } else { 1.0 };
-            any_tiny |= is_tiny;
-        }
         channels.needs_f64.fill(0);
-        any_tiny
+        // The loops vectorise only over copies of the offsets, which none of their stores can change.
+        match *self {
+            Self::None => sample([0; 3], |_| T::default(), (axis, first), channels),
+            Self::Few(offsets) => sample(offsets, value, (axis, first), channels),
+            Self::Many(offsets) => sample(offsets, value, (axis, first), channels),
+        }
     }
 }
 
-/// For each lane: the mean without the least and the greatest sample, and a bound on their sizes. One
-/// outlier, as in sparse data, then does no harm. Equal samples give exactly their value.
 #[inline(always)]
-fn summarise<F: Float, T: Element<Param = F>>(samples: &[[T; LANES]]) -> [[f64; LANES]; 2] {
-    let [mut first, mut sum, mut least, mut greatest] = [[F::default(); LANES]; 4];
-    for lane in 0..LANES {
-        first[lane] = widen(samples[0][lane]);
+fn sample<const N: usize, F: Float, T: Element<Param = F>>(
+    offsets: [usize; N],
+    value: impl Fn(usize) -> T,
+    (axis, first): (ChannelAxis, usize),
+    channels: &mut Channels,
+) -> bool {
+    let Coefficients { center, y_scale, .. } = &mut channels.coefficients;
+    if (axis.block, axis.stride) == (1, 1) {
+        return choose_pivots::<N, F>(center, y_scale, |sample, at| {
+            widen(value(offsets[sample] + first + at))
+        });
     }
-    for sample in &samples[1..] {
-        for lane in 0..LANES {
-            let gap = widen(sample[lane]) - first[lane];
-            sum[lane] = sum[lane] + gap;
-            least[lane] = if gap < least[lane] { gap } else { least[lane] };
-            greatest[lane] = if gap > greatest[lane] { gap } else { greatest[lane] };
+    // A loop that only collects keeps more cache misses in flight, and the next vectorises.
+    let (mut values, mut any_tiny) = ([[T::default(); COLLECTED]; N], false);
+    for (index, (center, y_scale)) in
+        center.chunks_mut(COLLECTED).zip(y_scale.chunks_mut(COLLECTED)).enumerate()
+    {
+        for at in 0..center.len() {
+            let channel = axis.offset(first + index * COLLECTED + at);
+            for (values, offset) in values.iter_mut().zip(offsets) {
+                values[at] = value(offset + channel);
+            }
         }
+        any_tiny |= choose_pivots::<N, F>(center, y_scale, |sample, at| widen(values[sample][at]));
     }
-    let share = F::from_f64(1.0 / samples.len().saturating_sub(2).max(1) as f64);
-    let [mut means, mut bounds] = [[0.0; LANES]; 2];
-    for lane in 0..LANES {
-        means[lane] = (first[lane] + (sum[lane] - least[lane] - greatest[lane]) * share).to_f64();
-        bounds[lane] = first[lane].to_f64().abs() + (greatest[lane] - least[lane]).to_f64();
+    any_tiny
+}
+
+/// Takes each channel's mean without the least and the greatest sample, so that one outlier, as in
+/// sparse data, does no harm. Equal samples give exactly their value.
+#[inline(always)]
+fn choose_pivots<const N: usize, F: Float>(
+    pivots: &mut [f64],
+    magnifications: &mut [f64],
+    sample: impl Fn(usize, usize) -> F,
+) -> bool {
+    let (zero, mut any_tiny) = (F::default(), false);
+    for channel in 0..pivots.len().min(magnifications.len()) {
+        let (first, mut sum, mut least, mut greatest) = (sample(0, channel), zero, zero, zero);
+        for index in 1..N {
+            let gap = sample(index, channel) - first;
+            sum = sum + gap;
+            least = if least < gap { least } else { gap };
+            greatest = if greatest > gap { greatest } else { gap };
+        }
+        let mean = (first + (sum - least - greatest) * F::from_f64(1.0 / (N - 2) as f64)).to_f64();
+        let size = first.to_f64().abs() + (greatest - least).to_f64();
+        let is_tiny = (F::DTYPE == DType::F32) & (size > 0.0) & (size < TINY);
+        pivots[channel] = if mean.is_finite() { mean } else { 0.0 };
+        magnifications[channel] = if is_tiny { MAGNIFICATION } else { 1.0 };
+        any_tiny |= is_tiny;
     }
-    [means, bounds]
+    any_tiny
 }
 
 /// A finite value in its parameter type, without the branches and calls that keep a loop from

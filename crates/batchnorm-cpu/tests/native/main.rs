@@ -4,6 +4,7 @@ mod adversaries;
 mod conformance;
 mod executors;
 mod masks;
+mod relu_mask;
 mod rounding;
 mod slow_paths;
 mod step;
