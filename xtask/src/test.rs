@@ -14,6 +14,7 @@ const FEATURES: &[&str] = &[
     "batchnorm/ndarray",
     "batchnorm/safetensors",
     "batchnorm-bench/cuda",
+    "batchnorm-c/cuda",
     "batchnorm-bench/candle",
 ];
 
