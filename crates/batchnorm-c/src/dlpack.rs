@@ -5,7 +5,6 @@
 
 use std::ffi::c_void;
 
-use arrayvec::ArrayVec;
 use batchnorm::memory::{MAX_RANK, Scalar};
 use batchnorm::{DType, Device, Layout};
 
@@ -73,7 +72,7 @@ impl<'a> Tensor<'a> {
     /// # Safety
     ///
     /// `tensor` has `ndim` values at `shape` and at `strides`, unless those are null.
-    #[inline]
+    #[inline(always)]
     pub(crate) unsafe fn new(name: &'static str, tensor: &'a DLTensor) -> Result<Self> {
         let DLTensor { data, device, ndim, dtype, shape, strides, byte_offset } = *tensor;
         let scalar = match (dtype.code, dtype.bits, dtype.lanes) {
@@ -115,7 +114,10 @@ impl<'a> Tensor<'a> {
 
     #[inline]
     pub(crate) fn has_layout_of(&self, other: &Self) -> bool {
-        self.shape == other.shape && self.strides == other.strides
+        // For so few values, a loop is faster than the library call that `==` makes.
+        let same = |a: &[i64], b: &[i64]| a.iter().eq(b);
+        same(self.shape, other.shape)
+            && same(self.strides.unwrap_or_default(), other.strides.unwrap_or_default())
     }
 
     /// A negative axis counts from the end.
@@ -125,9 +127,11 @@ impl<'a> Tensor<'a> {
         let Some(axis) = from.checked_add_signed(channel_axis as isize) else {
             invalid!("axis {channel_axis} does not exist in {name}, which has shape {shape:?}")
         };
-        let dims: ArrayVec<_, MAX_RANK> = shape.iter().map(|&dim| dim as usize).collect();
+        let mut dims = [0; MAX_RANK];
+        dims.iter_mut().zip(shape).for_each(|(dim, &given)| *dim = given as usize);
+        let dims = &dims[..shape.len()];
         let Some(signed) = self.strides else {
-            return Layout::contiguous(&dims, axis).map_err(|error| Failure::of(name, error));
+            return Layout::contiguous(dims, axis).map_err(|error| Failure::of(name, error));
         };
         let mut strides = [0; MAX_RANK];
         for ((stride, &given), &dim) in strides.iter_mut().zip(signed).zip(shape) {
@@ -137,7 +141,7 @@ impl<'a> Tensor<'a> {
                 Err(_) => invalid!("{name} must not have a negative stride, got {signed:?}"),
             };
         }
-        Layout::strided(&dims, &strides[..dims.len()], axis).map_err(|it| Failure::of(name, it))
+        Layout::strided(dims, &strides[..dims.len()], axis).map_err(|it| Failure::of(name, it))
     }
 
     /// The number of its values, which must be in row-major order without gaps.

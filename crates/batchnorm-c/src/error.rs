@@ -26,16 +26,18 @@ pub enum Status {
 
 pub(crate) type Result<T, E = Failure> = std::result::Result<T, E>;
 
+/// A status and its message. They are boxed, so that results stay small.
 #[derive(Debug)]
-pub(crate) struct Failure {
-    pub(crate) status: Status,
-    message: String,
-}
+pub(crate) struct Failure(Box<(Status, String)>);
 
 impl Failure {
+    pub(crate) fn status(&self) -> Status {
+        self.0.0
+    }
+
     #[cold]
     pub(crate) fn new(status: Status, message: impl Display) -> Self {
-        Self { status, message: message.to_string() }
+        Self(Box::new((status, message.to_string())))
     }
 
     #[cold]
@@ -46,7 +48,7 @@ impl Failure {
     /// For an error that does not say which argument it is about.
     #[cold]
     pub(crate) fn of(name: &str, error: Error) -> Self {
-        let Self { status, message } = error.into();
+        let (status, message) = *Self::from(error).0;
         Self::new(status, format_args!("{name}: {message}"))
     }
 }
@@ -84,7 +86,8 @@ pub(crate) fn guard(body: impl FnOnce() -> Result<()>) -> Status {
         let text = text.or(panic.downcast_ref().copied()).unwrap_or("unknown");
         Err(Failure::new(Status::Failed, format_args!("a fault in batchnorm itself: {text}")))
     });
-    let Err(Failure { status, message }) = result else { return Status::Ok };
+    let Err(Failure(failure)) = result else { return Status::Ok };
+    let (status, message) = *failure;
     // A thread that is exiting may have no place for it any more.
     let _ = LAST_ERROR.try_with(|last| last.replace(CString::new(message).unwrap_or_default()));
     status

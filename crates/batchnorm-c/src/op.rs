@@ -18,26 +18,34 @@ pub(crate) enum Purpose {
     Measure,
 }
 
-/// A call's arguments, whose pointers are all null or valid.
-pub(crate) struct Builder<'a> {
+/// Hands the op of a pass to `finish`, with any scratch. A forward op fills `record`. It is
+/// compiled for each pass alone, since merging the ops of several takes longer than building one.
+///
+/// # Safety
+///
+/// Each pointer in `args` that the pass uses is null or valid.
+#[inline(always)]
+pub(crate) unsafe fn with_op<const PASS: u32, T>(
+    args: &Args,
+    purpose: Purpose,
+    record: &mut ForwardRecord,
+    finish: impl FnOnce(Op, Option<BufferMut>) -> batchnorm::Result<T>,
+) -> Result<T> {
+    let build = |loans: &Loans| Builder { args, loans, purpose }.build(PASS, record, finish);
+    // SAFETY: the builder gives the loans only the pointers of `args`.
+    unsafe { Loans::with(args.x, args.channel_axis, build) }
+}
+
+/// Its methods are always inlined, because an op is a kilobyte that each return would copy.
+struct Builder<'a> {
     args: &'a Args,
-    loans: Loans<'a>,
+    loans: &'a Loans<'a>,
     purpose: Purpose,
 }
 
-impl<'a> Builder<'a> {
-    /// # Safety
-    ///
-    /// Each pointer in `args` that the pass uses is null, or valid for `'a`.
-    #[inline]
-    pub(crate) unsafe fn new(args: &'a Args, purpose: Purpose) -> Result<Self> {
-        // SAFETY: it is given only the pointers of `args`.
-        Ok(Self { args, loans: unsafe { Loans::new(args.x, args.channel_axis) }?, purpose })
-    }
-
-    /// Hands the op of a pass to `finish`, with any scratch. A forward op fills `record`.
-    #[inline]
-    pub(crate) fn with_op<T>(
+impl Builder<'_> {
+    #[inline(always)]
+    fn build<T>(
         &self,
         pass: u32,
         record: &mut ForwardRecord,
@@ -57,7 +65,7 @@ impl<'a> Builder<'a> {
                 let op = op.epsilon(args.epsilon).activation(self.activation()?);
                 op.with((!args.record.is_null()).then_some(record), Op::record)
             }
-            BATCHNORM_PASS_BACKWARD..=BATCHNORM_PASS_BACKWARD_FROM_STATISTICS => {
+            _ => {
                 gradients = [
                     loans.operand("dy", args.dy)?,
                     loans.operand("dx", args.dx)?,
@@ -66,20 +74,19 @@ impl<'a> Builder<'a> {
                 let y = y.as_ref().map(|y| loans.view(y)).transpose()?;
                 self.backward(pass, loans.view(&x)?, &gradients, record)?.with(y, Op::output)
             }
-            _ => invalid!("pass must be one of the BATCHNORM_PASS_ constants, got {pass}"),
         };
         op = op.with(loans.input("scale", args.scale)?, Op::scale);
         op = op.with(loans.input("shift", args.shift)?, Op::shift);
         op = op.with(loans.input("mask", args.mask)?, Op::mask);
         op = op.with(loans.input("lengths", args.lengths)?, Op::lengths);
         op = op.with(residual.as_ref().map(|it| loans.view(it)).transpose()?, Op::residual);
-        // SAFETY: by the promise of `new`.
+        // SAFETY: by the promise of `with_op`.
         op = op.stream(unsafe { Stream::from_raw(args.stream) });
         let scratch = self.bytes("scratch", args.scratch).map(|it| loans.write(it)).transpose()?;
         Ok(finish(op, scratch)?)
     }
 
-    #[inline]
+    #[inline(always)]
     fn inference<'s>(&'s self, x: &'s Operand, y: &'s Operand) -> Result<Op<'s>> {
         let [mean, variance] = self.running()?;
         let output = self.loans.view_mut(y)?;
@@ -89,7 +96,7 @@ impl<'a> Builder<'a> {
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn forward<'s>(&'s self, x: &'s Operand, y: &'s Operand) -> Result<Op<'s>> {
         let Self { args, loans, .. } = self;
         let x = loans.view(x)?;
@@ -127,7 +134,7 @@ impl<'a> Builder<'a> {
         Ok(op)
     }
 
-    #[inline]
+    #[inline(always)]
     fn backward<'s>(
         &'s self,
         pass: u32,
@@ -150,7 +157,7 @@ impl<'a> Builder<'a> {
             Op::backward(x, dy, SavedRef::from_inverse_deviation(mean, inverse, args.epsilon))
                 .activation(self.activation()?)
         } else {
-            // SAFETY: by the promise of `new`.
+            // SAFETY: by the promise of `with_op`.
             *record = (*required("record", unsafe { args.record.as_ref() })?).into();
             if pass == BATCHNORM_PASS_FROZEN_BACKWARD {
                 let [mean, variance] = self.running()?;
@@ -172,26 +179,26 @@ impl<'a> Builder<'a> {
     }
 
     /// The running mean and variance, to read.
-    #[inline]
+    #[inline(always)]
     fn running(&self) -> Result<[batchnorm::Buffer<'_>; 2]> {
         let array = |name, tensor| required(name, self.loans.input(name, tensor)?);
         let mean = array("running_mean", self.args.running_mean)?;
         Ok([mean, array("running_variance", self.args.running_variance)?])
     }
 
-    #[inline]
+    #[inline(always)]
     fn activation(&self) -> Result<Activation> {
         if self.args.activation.is_null() {
             return Ok(Activation::Identity);
         }
-        // SAFETY: by the promise of `new`.
+        // SAFETY: by the promise of `with_op`.
         Ok(match unsafe { CStr::from_ptr(self.args.activation) }.to_string_lossy().parse()? {
             Activation::LeakyRelu { .. } => Activation::LeakyRelu { slope: self.args.slope },
             activation => activation,
         })
     }
 
-    #[inline]
+    #[inline(always)]
     fn saved(&self, x: View) -> Result<Region> {
         let (scalar, bytes) = (x.dtype().param(), saved_bytes(x.dtype(), x.layout().channels()));
         let data = match self.args.saved {
@@ -205,7 +212,7 @@ impl<'a> Builder<'a> {
     }
 
     /// Optional memory, on which no plan depends.
-    #[inline]
+    #[inline(always)]
     fn bytes(&self, name: &'static str, memory: Memory) -> Option<Region> {
         let is_given = !memory.data.is_null() || memory.bytes > 0;
         (is_given && self.purpose == Purpose::Run)
@@ -217,7 +224,7 @@ pub(crate) fn saved_bytes(dtype: batchnorm::DType, channels: usize) -> usize {
     channels.saturating_mul(SavedArray::COUNT * dtype.param().size())
 }
 
-#[inline]
+#[inline(always)]
 fn grad<T>(output: Option<T>, accumulates: bool) -> Option<Grad<T>> {
     output.map(if accumulates { Grad::Accumulate } else { Grad::Write })
 }

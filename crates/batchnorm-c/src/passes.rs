@@ -2,12 +2,12 @@
 
 use std::ptr::NonNull;
 
-use batchnorm::ForwardRecord;
+use batchnorm::{BufferMut, ForwardRecord, Op, Plan};
 
 use crate::args::*;
-use crate::error::guard;
+use crate::error::{Result, guard, invalid};
 use crate::loans::required;
-use crate::op::{Builder, Purpose, saved_bytes};
+use crate::op::{Purpose, saved_bytes, with_op};
 use crate::{Context, Status};
 
 /// Normalises `x` into `y` by `running_mean` and `running_variance`.
@@ -18,7 +18,7 @@ use crate::{Context, Status};
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchnorm_inference(context: *const Context, args: *const Args) -> Status {
     // SAFETY: the caller's promise is the same.
-    unsafe { run(context, BATCHNORM_PASS_INFERENCE, args) }
+    unsafe { run::<BATCHNORM_PASS_INFERENCE>(context, args) }
 }
 
 /// Normalises `x` into `y` by the batch's own statistics, and updates any running ones.
@@ -29,7 +29,7 @@ pub unsafe extern "C" fn batchnorm_inference(context: *const Context, args: *con
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchnorm_forward(context: *const Context, args: *const Args) -> Status {
     // SAFETY: the caller's promise is the same.
-    unsafe { run(context, BATCHNORM_PASS_FORWARD, args) }
+    unsafe { run::<BATCHNORM_PASS_FORWARD>(context, args) }
 }
 
 /// The gradients of the `batchnorm_forward` call that filled `record` and `saved`. Give it that
@@ -41,7 +41,7 @@ pub unsafe extern "C" fn batchnorm_forward(context: *const Context, args: *const
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchnorm_backward(context: *const Context, args: *const Args) -> Status {
     // SAFETY: the caller's promise is the same.
-    unsafe { run(context, BATCHNORM_PASS_BACKWARD, args) }
+    unsafe { run::<BATCHNORM_PASS_BACKWARD>(context, args) }
 }
 
 /// The gradients of the `batchnorm_inference` call that filled `record`, for training through a layer
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn batchnorm_frozen_backward(
     args: *const Args,
 ) -> Status {
     // SAFETY: the caller's promise is the same.
-    unsafe { run(context, BATCHNORM_PASS_FROZEN_BACKWARD, args) }
+    unsafe { run::<BATCHNORM_PASS_FROZEN_BACKWARD>(context, args) }
 }
 
 /// `batchnorm_backward` for a framework that kept only `batch_mean` and `batch_inverse_deviation`.
@@ -71,7 +71,7 @@ pub unsafe extern "C" fn batchnorm_backward_from_statistics(
     args: *const Args,
 ) -> Status {
     // SAFETY: the caller's promise is the same.
-    unsafe { run(context, BATCHNORM_PASS_BACKWARD_FROM_STATISTICS, args) }
+    unsafe { run::<BATCHNORM_PASS_BACKWARD_FROM_STATISTICS>(context, args) }
 }
 
 /// Stores in `*sizes` how much memory a pass can use with these arguments, and runs nothing. `pass`
@@ -93,10 +93,18 @@ pub unsafe extern "C" fn batchnorm_query_sizes(
         let (context, args) = unsafe { (context.as_ref(), args.as_ref()) };
         let (Context(context), args) = (required("context", context)?, required("args", args)?);
         let place = required("sizes", NonNull::new(sizes))?;
+        let plan = match pass {
+            BATCHNORM_PASS_INFERENCE => plan::<BATCHNORM_PASS_INFERENCE>,
+            BATCHNORM_PASS_FORWARD => plan::<BATCHNORM_PASS_FORWARD>,
+            BATCHNORM_PASS_BACKWARD => plan::<BATCHNORM_PASS_BACKWARD>,
+            BATCHNORM_PASS_FROZEN_BACKWARD => plan::<BATCHNORM_PASS_FROZEN_BACKWARD>,
+            BATCHNORM_PASS_BACKWARD_FROM_STATISTICS => {
+                plan::<BATCHNORM_PASS_BACKWARD_FROM_STATISTICS>
+            }
+            _ => invalid!("pass must be a BATCHNORM_PASS_ constant, got {pass}"),
+        };
         // SAFETY: likewise.
-        let builder = unsafe { Builder::new(args, Purpose::Measure) }?;
-        let plan =
-            builder.with_op(pass, &mut ForwardRecord::default(), |op, _| context.plan(&op))?;
+        let plan = unsafe { plan(context, args) }?;
         let saved = saved_bytes(plan.problem().dtype(), plan.problem().channels());
         let (workspace, scratch) = (plan.attachment_bytes(), plan.scratch_bytes());
         // SAFETY: likewise.
@@ -108,25 +116,34 @@ pub unsafe extern "C" fn batchnorm_query_sizes(
 /// # Safety
 ///
 /// That of the functions above.
-unsafe fn run(context: *const Context, pass: u32, args: *const Args) -> Status {
+unsafe fn run<const PASS: u32>(context: *const Context, args: *const Args) -> Status {
     guard(|| {
         // SAFETY: the caller promises that they are null or valid.
         let (context, args) = unsafe { (context.as_ref(), args.as_ref()) };
         let (Context(context), args) = (required("context", context)?, required("args", args)?);
-        // SAFETY: likewise.
-        let builder = unsafe { Builder::new(args, Purpose::Run) }?;
         let mut record = ForwardRecord::default();
-        let result = builder.with_op(pass, &mut record, |op, scratch| match scratch {
+        let run = |op: Op, scratch: Option<BufferMut>| match scratch {
             Some(scratch) => context.plan(&op)?.run(op, scratch),
             None => context.run(op),
-        });
+        };
+        // SAFETY: likewise.
+        let result = unsafe { with_op::<PASS, _>(args, Purpose::Run, &mut record, run) };
         // A call that fails half-way empties the record, since `saved` no longer matches it.
-        let ran = result.as_ref().err().is_none_or(|failure| failure.status == Status::Failed);
-        let fills_record = matches!(pass, BATCHNORM_PASS_INFERENCE | BATCHNORM_PASS_FORWARD);
+        let ran = result.as_ref().err().is_none_or(|failure| failure.status() == Status::Failed);
+        let fills_record = matches!(PASS, BATCHNORM_PASS_INFERENCE | BATCHNORM_PASS_FORWARD);
         if ran && fills_record && !args.record.is_null() {
             // SAFETY: likewise.
             unsafe { args.record.write(Record { words: record.to_words() }) };
         }
         result
     })
+}
+
+/// # Safety
+///
+/// That of the functions above.
+unsafe fn plan<const PASS: u32>(context: &batchnorm::Context, args: &Args) -> Result<Plan> {
+    let record = &mut ForwardRecord::default();
+    // SAFETY: the caller's promise is the same.
+    unsafe { with_op::<PASS, _>(args, Purpose::Measure, record, |op, _| context.plan(&op)) }
 }
