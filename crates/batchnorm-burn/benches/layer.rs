@@ -1,7 +1,8 @@
 //! Times this layer and burn's on the batch norms of ResNet-50, in f32 at batch 32.
 //!
-//! Each call gets an input of its own, as it would from a convolution, and a training step gets a
-//! gradient of its own. Making those is not timed. The two layers take turns.
+//! Each call gets an input of its own, as it would from a convolution. Backward starts by filling a
+//! gradient with ones, which is no work of either layer, so the time of a step with no layer is
+//! shown beside theirs. The three take turns. `--fused` adds each layer's residual and ReLU.
 
 use std::time::Instant;
 
@@ -11,27 +12,25 @@ use burn::tensor::activation::relu;
 use burn::tensor::{Device, Distribution, Tensor};
 
 const SUITE: &str = include_str!("../../../benches/suite.tsv");
-const ROUNDS: usize = 3;
+const ROUNDS: usize = 5;
 
-/// The median times of two functions of `x` and a residual, in milliseconds.
-fn time(
-    x: &Tensor<4>,
-    device: &Device,
-    layers: [&dyn Fn(Tensor<4>, Tensor<4>) -> Tensor<4>; 2],
-) -> [f64; 2] {
+/// A function of `x` and a residual.
+type Layer<'a> = &'a dyn Fn(Tensor<4>, Tensor<4>) -> Tensor<4>;
+
+/// The median time of each, in milliseconds.
+fn time(x: &Tensor<4>, device: &Device, layers: [Layer; 3]) -> [f64; 3] {
     let trains = device.is_autodiff();
     let shared = if trains { Tensor::from_inner(x.clone()) } else { x.clone() };
-    let once = |layer: &dyn Fn(_, _) -> Tensor<4>| {
+    let once = |layer: Layer| {
         let leaf = |it: Tensor<4>| if trains { it.require_grad() } else { it };
         let (input, residual) = (leaf(shared.clone() + 1.), leaf(shared.clone()));
         let start = Instant::now();
         let y = layer(input, residual);
-        // Summing gives backward a fresh gradient. Its small cost is in both times.
-        let _gradients = trains.then(|| y.clone().sum().backward());
+        let _gradients = trains.then(|| y.backward());
         start.elapsed().as_secs_f64() * 1e3
     };
     let rounds = [(); ROUNDS].map(|()| layers.map(once));
-    [0, 1].map(|layer| {
+    [0, 1, 2].map(|layer| {
         let mut times = rounds.map(|round| round[layer]);
         times.sort_by(f64::total_cmp);
         times[ROUNDS / 2]
@@ -40,8 +39,14 @@ fn time(
 
 fn main() {
     let fuses = std::env::args().any(|argument| argument == "--fused");
-    let mut totals = [[0.; 2]; 2];
-    println!("{:<16}{:>30}{:>30}", "ms", "inference: burn, ours", "training: burn, ours");
+    let mut totals = [[0.; 3]; 2];
+    let columns = "burn, ours, no layer, speed-up, net";
+    println!(
+        "{:<16}{:>48}{:>48}",
+        "ms",
+        format!("inference: {columns}"),
+        format!("training: {columns}")
+    );
     for line in SUITE.lines() {
         let ["resnet50", shape, epilogue, count, ..] = line.split('\t').collect::<Vec<_>>()[..]
         else {
@@ -60,7 +65,7 @@ fn main() {
                 if rectifies { relu(z) } else { z }
             };
             let ours = |x, residual| ours.forward_fused(x, adds.then_some(residual), activation);
-            time(&x, &device, [&stock, &ours])
+            time(&x, &device, [&stock, &ours, &|x, _| x])
         });
         print(shape, times);
         for (total, time) in totals.as_flattened_mut().iter_mut().zip(times.as_flattened()) {
@@ -70,8 +75,11 @@ fn main() {
     print("all 53 layers", totals);
 }
 
-fn print(name: &str, times: [[f64; 2]; 2]) {
-    let cells =
-        times.map(|[stock, ours]| format!("{stock:>12.2}{ours:>10.2}{:>7.1}x", stock / ours));
+/// The net speed-up is that of the times less the time with no layer.
+fn print(name: &str, times: [[f64; 3]; 2]) {
+    let cells = times.map(|[stock, ours, none]| {
+        let (gross, net) = (stock / ours, (stock - none) / (ours - none));
+        format!("{stock:>14.2}{ours:>9.2}{none:>9.2}{gross:>7.1}x{net:>7.1}x")
+    });
     println!("{name:<16}{}", cells.concat());
 }
