@@ -14,7 +14,7 @@ struct Channel {
     double y_scale, y_shift, dx_slope, dx_offset;
     // The power of two that d is multiplied by before it is summed. It costs no instruction, and
     // keeps the products of a nearly dead channel within float's range.
-    double zoom;
+    double magnification;
 };
 
 static_assert(sizeof(Channel) == CHANNEL_BYTES);
@@ -106,13 +106,13 @@ struct Measured {
     bool needs_f64, needs_recompute;
 };
 
-// From the sums of the zoomed d and of its square.
+// From the sums of the magnified d and of its square.
 DEVICE Measured finish_moments(const Params& p, const Channel& channel, Sums sums) {
     const double count = valid_count(p), unshrink = count > 0 ? 1 / (count * p.shrink) : 0;
     const double offset = sums.first * unshrink, square = sums.second * unshrink;
     const double difference = square - offset * offset, variance = difference < 0 ? 0 : difference;
-    const double unzoom = 1 / channel.zoom, pivot = channel.statistics.center;
-    return {around(p, pivot, offset * unzoom, variance * unzoom * unzoom, count),
+    const double demagnify = 1 / channel.magnification, pivot = channel.statistics.center;
+    return {around(p, pivot, offset * demagnify, variance * demagnify * demagnify, count),
             !is_finite(square) || is_tiny(square), square > MOST_CANCELLATION * variance};
 }
 
@@ -130,7 +130,7 @@ DEVICE bool prepare_y(Channel& channel) {
 
 // Backward sums g times about the normalised d. In float that is made larger still: gradients are
 // small, and so is the normalised d of a channel whose variance is far below epsilon.
-DEVICE double gradient_zoom(const Statistics& statistics) {
+DEVICE double gradient_magnification(const Statistics& statistics) {
     return power_of_two(statistics.inverse) * (DTYPE == F64 ? 1 : 0x1p32);
 }
 
@@ -144,17 +144,19 @@ struct Summed {
     bool needs_f64;
 };
 
-// From the sums of g and of g times the zoomed d.
+// From the sums of g and of g times the magnified d.
 DEVICE Summed finish_grad_sums(const Params& p, const Channel& channel, Sums sums) {
     const Statistics& statistics = channel.statistics;
     const double count = valid_count(p), unshrink = 1 / p.shrink;
     if (count == 0) return {};
-    const double unzoom = channel.zoom == 0 ? 0 : statistics.inverse / channel.zoom;
-    const double dshift = sums.first * unshrink, products = sums.second * unshrink * unzoom;
+    const double demagnify =
+        channel.magnification == 0 ? 0 : statistics.inverse / channel.magnification;
+    const double dshift = sums.first * unshrink, products = sums.second * unshrink * demagnify;
     const GradSums all = {count, dshift,
                           products - statistics.remainder * statistics.inverse * dshift};
-    // Products that vanish even when zoomed are too small for a float dscale, but not for a record.
-    const double typical = sums.first * sqrt(fabs(statistics.variance)) * channel.zoom;
+    // Products that vanish even when magnified are too small for a float dscale, but not for a
+    // record.
+    const double typical = sums.first * sqrt(fabs(statistics.variance)) * channel.magnification;
     const bool vanished = p.to.sums && (is_tiny(typical) || is_tiny(sums.second));
     return {all, !is_finite(dshift + products) || is_tiny(gradient_size(all)) || vanished};
 }

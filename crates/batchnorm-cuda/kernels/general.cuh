@@ -77,7 +77,7 @@ struct ChannelBlock {
     DEVICE void backward() {
         if (is_lane_0) {
             channel().statistics = given_statistics(p, index);
-            channel().zoom = 1;
+            channel().magnification = 1;
             load_affine(p, index, channel());
         }
         if (REDUCES && DTYPE != F64 && p.to.saved) {
@@ -85,7 +85,8 @@ struct ChannelBlock {
             use_f64_if(is_lane_0 && channel().statistics.inverse > 0x1p127);
             if (needs_f64) measure();
         }
-        if (REDUCES && is_lane_0) channel().zoom = gradient_zoom(channel().statistics);
+        if (REDUCES && is_lane_0)
+            channel().magnification = gradient_magnification(channel().statistics);
         use_f64_if(is_lane_0 && prepare_y(channel()));
 
         GradSums sums = {};

@@ -226,7 +226,7 @@ struct Pipeline {
         load_affine(p, index, fresh);
         if (BACKWARD) {
             fresh.statistics = given_statistics(p, index);
-            fresh.zoom = gradient_zoom(fresh.statistics);
+            fresh.magnification = gradient_magnification(fresh.statistics);
         } else {
             choose_pivot(p, index, fresh);
         }

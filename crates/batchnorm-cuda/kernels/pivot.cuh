@@ -53,11 +53,11 @@ template <class Real> DEVICE void sample_channel(const Params& p, u64 index, Cha
 
     // Small values are brought to about 1. Behind zeros, values from 1e-26 to 1e7 stay in range.
     const double largest = fmax(-sorted[0], sorted[SAMPLES - 1]);
-    const double zoom = largest == 0 ? 0x1p32 : 1 / power_of_two(fmax(largest, 0x1p-126));
-    channel.zoom = DTYPE != F64 && largest < 0x1p-20 ? zoom : 1;
+    const double magnification = largest == 0 ? 0x1p32 : 1 / power_of_two(fmax(largest, 0x1p-126));
+    channel.magnification = DTYPE != F64 && largest < 0x1p-20 ? magnification : 1;
 }
 
-// Sets a channel's center and zoom for measuring it.
+// Sets a channel's center and magnification for measuring it.
 DEVICE void choose_pivot(const Params& p, u64 index, Channel& channel) {
     DTYPE == F64 ? sample_channel<double>(p, index, channel)
                  : sample_channel<float>(p, index, channel);

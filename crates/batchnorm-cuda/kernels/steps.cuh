@@ -16,15 +16,16 @@ constexpr u32 RUN = 64;
 
 // A channel's numbers, in the type of the arithmetic.
 template <class Real> struct alignas(16) Coefficients {
-    Real center, y_scale, y_shift, dx_slope, dx_offset, zoom, zoomed_center;
+    Real center, y_scale, y_shift, dx_slope, dx_offset, magnification, magnified_center;
 };
 
 static_assert(sizeof(Coefficients<float>) == COEFFICIENTS_BYTES);
 
 template <class Real> DEVICE Coefficients<Real> coefficients_of(const Channel& channel) {
-    const Real center = Real(channel.statistics.center), zoom = Real(channel.zoom);
+    const Real center = Real(channel.statistics.center),
+               magnification = Real(channel.magnification);
     return {center, Real(channel.y_scale), Real(channel.y_shift), Real(channel.dx_slope),
-            Real(channel.dx_offset), zoom, center * zoom};
+            Real(channel.dx_offset), magnification, center * magnification};
 }
 
 // Whether backward takes the statistics as constants.
@@ -40,11 +41,11 @@ template <class Real> struct Steps {
     }
 
     // Both forms round once. The first is one instruction; the second cannot overflow on the way.
-    DEVICE Real zoomed_d(const Inputs& in, int lane) const {
-        const Real x = element<Real>(in.x, lane), zoom = of[lane].zoom;
-        const Real zoomed =
-            sizeof(Real) == 4 ? fma(x, zoom, -of[lane].zoomed_center) : d(in, lane) * zoom;
-        return is_valid(in, lane) ? zoomed : 0;
+    DEVICE Real magnified_d(const Inputs& in, int lane) const {
+        const Real x = element<Real>(in.x, lane), magnification = of[lane].magnification;
+        const Real magnified = sizeof(Real) == 4 ? fma(x, magnification, -of[lane].magnified_center)
+                                                 : d(in, lane) * magnification;
+        return is_valid(in, lane) ? magnified : 0;
     }
 
     DEVICE Activated<Real> activated(const Inputs& in, int lane) const {
@@ -63,7 +64,7 @@ template <class Real> struct Steps {
 
     DEVICE void moments(const Inputs& in, Pair<Real> (&sums)[MAX_LANES]) const {
         UNROLL for (int lane = 0; lane < lanes<Real>(); ++lane) {
-            const Real d = zoomed_d(in, lane);
+            const Real d = magnified_d(in, lane);
             sums[lane].first += d;
             sums[lane].second += d * d;
         }
@@ -82,7 +83,7 @@ template <class Real> struct Steps {
         UNROLL for (int lane = 0; lane < lanes<Real>(); ++lane) {
             const Real term = g(in, lane);
             sums[lane].first += term;
-            sums[lane].second += term * zoomed_d(in, lane);
+            sums[lane].second += term * magnified_d(in, lane);
         }
     }
 

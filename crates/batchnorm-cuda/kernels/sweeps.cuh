@@ -47,7 +47,8 @@ template <class Real>
 DEVICE void expose_vanished(const Steps<Real>& steps, const Vector& seen,
                             Pair<Real> (&sums)[MAX_LANES]) {
     UNROLL for (int lane = 0; sizeof(Real) == 4 && DTYPE != F16 && lane < lanes<Real>(); ++lane) {
-        const bool vanished = steps.of[lane].zoomed_center == 0 && element<Real>(seen, lane) != 0;
+        const bool vanished =
+            steps.of[lane].magnified_center == 0 && element<Real>(seen, lane) != 0;
         if (vanished && sums[lane].second == 0) sums[lane].second = 0x1p-149f;
     }
 }

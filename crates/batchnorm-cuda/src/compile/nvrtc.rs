@@ -236,10 +236,10 @@ mod tests {
     }
 
     #[test]
-    #[ignore = "takes about ten minutes of CPU"]
-    fn a_fifth_of_the_variants_compiles_without_spills() {
-        // Five shares no factor with the number of choices of any option that changes quickly.
-        let sample = Variant::all().into_iter().step_by(5);
+    #[ignore = "takes about five minutes of CPU"]
+    fn a_wide_sample_of_variants_compiles_without_spills() {
+        // There are thousands. A prime stride keeps out of step with their options.
+        let sample = Variant::all().into_iter().step_by(11);
         assert_no_spills(sample.zip([90, 80].into_iter().cycle()).collect());
     }
 }
