@@ -163,7 +163,9 @@ impl Variant {
         let streams =
             !self.reduces && !self.backward && self.is_plain() && self.lanes != Lanes::One;
         let curved = self.derivative() == Derivative::FromInput;
-        if self.pipeline || (self.is_crowded() && (curved || !self.is_plain())) {
+        // The error function in f64 holds dozens of constants.
+        let erf = (self.dtype, self.activation.get()) == (DType::F64, Activation::Gelu);
+        if self.pipeline || erf || (self.is_crowded() && (curved || !self.is_plain())) {
             1
         } else if streams && !curved && !self.residual && !self.mixes_eight() {
             3
