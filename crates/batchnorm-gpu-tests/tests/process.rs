@@ -1,5 +1,5 @@
 //! What depends on a process's surroundings: the libraries on its paths, and the cache of compiled
-//! kernels. Each test runs this executable again, as a child.
+//! kernels. Each test runs itself again in a child process, where it only reports.
 
 #![cfg(emulator)]
 
@@ -10,17 +10,22 @@ use batchnorm::gpu::Gpu;
 use batchnorm::{Context, Layout, Op, View, ViewMut};
 use batchnorm_gpu_tests::{Machine, trace};
 
-/// Runs one of the ignored tests below with these variables, and returns what it printed.
-fn child(test: &str, variables: &[(&str, &Path)]) -> String {
+const CHILD_VARIABLE: &str = "BATCHNORM_TEST_CHILD";
+
+fn is_child() -> bool {
+    std::env::var_os(CHILD_VARIABLE).is_some()
+}
+
+/// Runs this thread's test in a child with these variables, and returns what it printed.
+fn child(variables: &[(&str, &Path)]) -> String {
     let mut command = Command::new(std::env::current_exe().unwrap());
-    command.args(["--ignored", "--exact", "--nocapture", test]).env_remove("BATCHNORM_TEST_GPU");
+    command.args(["--exact", "--nocapture", std::thread::current().name().unwrap()]);
+    command.env(CHILD_VARIABLE, "1").env_remove("BATCHNORM_TEST_GPU");
     let output = command.envs(variables.iter().copied()).output().unwrap();
     assert!(output.status.success(), "{output:?}");
     String::from_utf8(output.stdout).unwrap()
 }
 
-#[test]
-#[ignore = "another test runs it"]
 fn report_a_call() {
     Machine::get().unwrap();
     let (gpu, layout) = (Gpu::new(0).unwrap(), Layout::channels_first(&[2, 1]).unwrap());
@@ -33,10 +38,12 @@ fn report_a_call() {
 
 #[test]
 fn a_kernel_is_compiled_once_and_a_bad_cache_only_costs_time() {
+    if is_child() {
+        return report_a_call();
+    }
     let folder = tempfile::tempdir().unwrap();
-    let compiles = |cache: &Path| {
-        child("report_a_call", &[("BATCHNORM_CACHE_DIR", cache)]).contains("compiled: true")
-    };
+    let compiles =
+        |cache: &Path| child(&[("BATCHNORM_CACHE_DIR", cache)]).contains("compiled: true");
     assert!(compiles(folder.path()) && !compiles(folder.path()));
 
     let mut files = std::fs::read_dir(folder.path().join("kernels")).unwrap();
@@ -48,8 +55,6 @@ fn a_kernel_is_compiled_once_and_a_bad_cache_only_costs_time() {
     assert!(compiles(&file) && compiles(&file));
 }
 
-#[test]
-#[ignore = "another test runs it"]
 fn report_versions() {
     // As a framework would have.
     if let Some(path) = std::env::var_os("HOSTS_CUDNN") {
@@ -64,6 +69,9 @@ fn report_versions() {
 /// unversioned names too.
 #[test]
 fn the_copy_of_a_library_that_the_process_has_is_used_and_never_mixed_with_another() {
+    if is_child() {
+        return report_versions();
+    }
     let [hosts, systems] = [(); 2].map(|()| tempfile::tempdir().unwrap());
     let library = |folder: &Path, name: &str, code: &str| {
         let source = folder.join("source.c");
@@ -84,8 +92,7 @@ fn the_copy_of_a_library_that_the_process_has_is_used_and_never_mixed_with_anoth
     library(systems.path(), "libcuda.so.1", &driver(11_000));
 
     let main = hosts.path().join("libcudnn.so.9");
-    let said =
-        child("report_versions", &[("HOSTS_CUDNN", &main), ("LD_LIBRARY_PATH", systems.path())]);
+    let said = child(&[("HOSTS_CUDNN", &main), ("LD_LIBRARY_PATH", systems.path())]);
     let mapped =
         |folder: &Path, name: &str| said.contains(&format!("{}\n", folder.join(name).display()));
     assert!(said.contains("for CUDA 11") && !mapped(systems.path(), "libcuda.so"), "{said}");
