@@ -7,7 +7,7 @@ import resource
 import sys
 import time
 from collections.abc import Callable
-from functools import partial
+from functools import cache, lru_cache, partial
 from itertools import pairwise
 from typing import Any
 
@@ -166,7 +166,6 @@ class Compiled(Contender):
 
     @staticmethod
     def accepts(row: Json, device: str) -> bool:
-        torch.compiler.reset()
         few = (row["group"], row["epilogue"]) == ("resnet50", "none")
         return Contender.accepts(row, device) and (few or device != "host")
 
@@ -206,6 +205,91 @@ class Compiled(Contender):
             self.allocated.update(zip(names, gradients, strict=True))
 
         return call
+
+
+class CudnnGraph(Contender):
+    """cuDNN's graph API, in the plan that its heuristics pick, with the add and the ReLU fused."""
+
+    def __init__(self, row: Json, memory: dict[str, Tensor]) -> None:
+        super().__init__(row, memory)
+        x = self.buffers["x"]
+        own = {"batch_mean": self.saved[0], "inverse": self.saved[1]}
+        self.tensors = {
+            name: it if name in TENSORS else it.view(1, -1, 1, 1)
+            for name, it in (self.buffers | own).items()
+        }
+        # cuDNN takes these two from the host.
+        for name, value in ("epsilon", EPSILON), ("momentum", MOMENTUM):
+            self.tensors[name] = torch.full((1, 1, 1, 1), value)
+        if self.relu:
+            self.tensors |= {"zero": torch.zeros_like(x), "relu_mask": x > 0}
+
+    @staticmethod
+    def accepts(row: Json, device: str) -> bool:
+        trains = row["pass"] in ("forward", "backward")
+        is_nhwc = row["layout"] == "channels_last" and len(row["shape"]) == 4
+        return Contender.accepts(row, device) and trains and is_nhwc
+
+    def bind(self, name: str) -> Call:
+        forms = tuple((key, it.shape, it.stride(), it.dtype) for key, it in self.tensors.items())
+        graph, names = cudnn_graph(forms, name)
+        pack = {tensor: self.tensors[key] for tensor, key in names.items()}
+        workspace = self.tensors["x"].new_empty(graph.get_workspace_size() + 1, dtype=torch.uint8)
+        return partial(graph.execute, pack, workspace, handle=cudnn_handle())
+
+
+@cache
+def cudnn_handle() -> Any:
+    import cudnn
+
+    handle = cudnn.create_handle()
+    cudnn.set_stream(handle=handle, stream=torch.cuda.current_stream().cuda_stream)
+    return handle
+
+
+@lru_cache(maxsize=2)
+def cudnn_graph(forms: tuple[Any, ...], name: str) -> tuple[Any, dict[Any, str]]:
+    """A pass for tensors with these names, shapes, strides and types, and the name of each."""
+    import cudnn
+
+    known, names, wide = {key: form for key, *form in forms}, {}, cudnn.data_type.FLOAT
+    graph = cudnn.pygraph(
+        intermediate_data_type=wide, compute_data_type=wide, handle=cudnn_handle()
+    )
+
+    def read(key: str) -> Any:
+        shape, stride, dtype = known[key]
+        by_value = key in ("epsilon", "momentum")
+        tensor = graph.tensor(list(shape), list(stride), data_type=dtype, is_pass_by_value=by_value)
+        names[tensor] = key
+        return tensor
+
+    def write(keys: list[str], tensors: list[Any]) -> None:
+        for key, tensor in zip(keys, tensors, strict=True):
+            names[tensor] = key
+            tensor.set_output(True).set_data_type(known[key][2])
+
+    if name == "forward":
+        running = ["running_mean", "running_variance"]
+        y, *statistics = graph.batchnorm(
+            *map(read, ["x", "scale", "shift", *running, "epsilon", "momentum"])
+        )
+        write(["batch_mean", "inverse", *running], statistics)
+        y = graph.add(y, read("residual")) if "residual" in known else y
+        if "relu_mask" in known:
+            y = graph.relu(y)
+            write(["relu_mask"], [graph.cmp_gt(y, read("zero"))])
+        write(["y"], [y])
+    else:
+        g = read("dy")
+        if "relu_mask" in known:
+            g = graph.scale(g, read("relu_mask")).set_data_type(known["dy"][2])
+        if "dresidual" in known:
+            write(["dresidual"], [g])
+        gradients = graph.batchnorm_backward(g, *map(read, ["x", "scale", "batch_mean", "inverse"]))
+        write(["dx", "dscale", "dshift"], gradients)
+    graph.build([cudnn.heur_mode.A, cudnn.heur_mode.FALLBACK])
+    return graph, names
 
 
 class Floor(Contender):
@@ -375,8 +459,9 @@ def serve(kind: type[Contender], device: str, arena: mmap.mmap) -> None:
         match json.loads(line):
             case {"prepare": job}:
                 ready, rows = None, [layer["row"] for layer in job["layers"]]
-                if device == "cuda":
-                    torch.cuda.empty_cache()
+                torch.cuda.empty_cache()
+                if kind is Compiled:
+                    torch.compiler.reset()
                 if all(kind.accepts(row, device) for row in rows):
                     layers = (kind(it["row"], shared(it, arena)) for it in job["layers"])
                     on_gpu = device != "host"

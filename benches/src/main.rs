@@ -142,7 +142,10 @@ fn main() -> Result<()> {
         }
         return Ok(());
     }
-    let run = options.load.as_deref().map_or_else(|| options.time(), Run::load)?;
+    let run = match &options.load {
+        Some(path) => Run::load(path, options.lineup())?,
+        None => options.time()?,
+    };
     // One output that cannot be written must not lose the other.
     let extent = if options.summary { Extent::Summaries } else { Extent::All };
     let reported = text::write(&run, extent, std::io::stdout().lock());

@@ -1,6 +1,8 @@
 //! The command on small problems, with its real worker processes. No test looks at a time's size.
 
 use std::fs;
+use std::io::Write;
+use std::os::unix::fs::PermissionsExt;
 use std::path::Path;
 use std::process::Command;
 
@@ -161,4 +163,36 @@ fn the_gpu_contenders_run_on_the_emulator() {
     let rows = rows(&folder.join("run.json"));
     assert_eq!(rows.len(), 3);
     assert!(rows.iter().all(|row| row["ours_us"].is_f64() && row["peers_us"]["cudnn"].is_f64()));
+}
+
+#[test]
+fn the_python_contenders_compute_each_row() {
+    let Ok(python) = std::env::var("BENCH_PYTHON") else {
+        let why = "skipped the Python contenders: `cargo xtask test` sets them up, and runs them";
+        return writeln!(std::io::stderr(), "{why}").unwrap();
+    };
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    fs::write(folder.join("suite.tsv"), SUITE).unwrap();
+    for options in ["-c ours,torch", "--through python"] {
+        let options = format!("{options} --suite suite.tsv --json run.json --python {python}");
+        bench(folder, &options).unwrap();
+        for row in rows(&folder.join("run.json")) {
+            let both = row["ours_us"].is_f64() && row["peers_us"]["torch"].is_f64();
+            assert!(both && row["remarks"].is_null(), "{row}");
+        }
+    }
+}
+
+/// A script stands in for the interpreter. It dies on the second job of its life.
+#[test]
+fn a_peer_that_crashes_loses_only_its_own_row() {
+    let folder = tempfile::tempdir().unwrap();
+    let folder = folder.path();
+    let script = "#!/bin/sh\nread job; echo 0; read job; exit 1\n";
+    fs::write(folder.join("peer"), script).unwrap();
+    fs::set_permissions(folder.join("peer"), PermissionsExt::from_mode(0o755)).unwrap();
+    let report = bench(folder, "-f 16x64.*f32 -c ours,torch --python ./peer --json run.json");
+    assert_eq!(report.unwrap().matches("the process of torch ended").count(), 1);
+    assert!(rows(&folder.join("run.json")).iter().map(|row| row["ours_us"].is_f64()).eq([true; 3]));
 }

@@ -50,3 +50,12 @@ impl Bench {
         Ok(bench().run()?)
     }
 }
+
+/// Runs the harness's test of the contenders that need PyTorch and our package. `selection` is what
+/// the Rust tests and the extension were built with.
+pub(crate) fn check_python(sh: &Shell, selection: &[&str]) -> Result<()> {
+    let test = cmd!(sh, "cargo test {selection...} --test command python_contenders");
+    let test = test.env("BENCH_PYTHON", python::with(sh, &["torch"])?);
+    let test = test.env("PYTHONPATH", pytorch::assemble(sh, "debug")?);
+    Ok(test.env("LD_LIBRARY_PATH", onednn::library_path(sh)?).run()?)
+}

@@ -6,13 +6,16 @@ use anyhow::{Context, Result, ensure};
 use serde_json::Value;
 use xshell::{Shell, cmd};
 
-use crate::python;
+use crate::{python, pytorch};
 
 /// Where the GPU backends look for libraries.
 const PATH_VARIABLE: &str = "BATCHNORM_CUDA_PATH";
 
 /// The most that a bundle may weigh, so that it can be sent to a borrowed machine.
 const MOST_BUNDLE_BYTES: u64 = 50_000_000;
+
+/// The most files that a report may bring back from there.
+const MOST_REPORT_FILES: usize = 8;
 
 /// Tests the GPU backends: on an emulator, then on this machine's GPU if it has one.
 #[derive(clap::Args)]
@@ -23,16 +26,22 @@ pub(crate) struct TestGpu {
     /// Leave out the checks that need no GPU, which `cargo xtask test` also runs.
     #[arg(long)]
     hardware_only: bool,
-    /// Run nothing: write the tests, the benchmark and a script here, for a GPU host with no Rust.
+    /// Run nothing: write the tests, the benchmarks, the wheel and a script here, for a GPU host with no Rust.
     #[arg(long, value_name = "DIR", exclusive = true)]
     bundle: Option<PathBuf>,
+    /// Make a bundle, and run its report on the emulator.
+    #[arg(long, exclusive = true)]
+    rehearse: bool,
 }
 
 impl TestGpu {
     pub(crate) fn run(&self, sh: &Shell) -> Result<()> {
         if let Some(folder) = &self.bundle {
             // It is relative to where the user is.
-            return bundle(sh, &std::path::absolute(folder)?);
+            return bundle(sh, &std::path::absolute(folder)?, "release");
+        }
+        if self.rehearse {
+            return rehearse(sh);
         }
         let gpus = cmd!(sh, "nvidia-smi --list-gpus").quiet().ignore_stderr().read();
         let has_gpu = gpus.is_ok_and(|gpus| gpus.starts_with("GPU"));
@@ -72,15 +81,49 @@ pub(crate) fn provide(sh: &Shell) -> Result<()> {
     Ok(())
 }
 
-fn bundle(sh: &Shell, folder: &Path) -> Result<()> {
+fn bundle(sh: &Shell, folder: &Path, profile: &str) -> Result<()> {
     let script = write_tests(sh, folder)?;
-    let bench = "build --release --package batchnorm-bench --features cuda --bin batchnorm-bench";
-    write_executable(sh, bench, &folder.join("bench"))?;
+    let bench =
+        format!("build --profile {profile} --package batchnorm-bench --features cuda --bins");
+    write_executable(sh, &bench, &folder.join("bench"))?;
+    sh.copy_file("benches/suite.tsv", folder)?;
+    let commit = cmd!(sh, "git describe --always --dirty").ignore_stderr().read();
+    sh.write_file(folder.join("commit"), commit.unwrap_or(env!("CARGO_PKG_VERSION").into()))?;
+
+    let (python, package) = (python::with(sh, &["build"])?, Path::new(pytorch::PACKAGE));
+    let options = format!("--config-setting=build-args=--profile {profile} --strip");
+    cmd!(sh, "{python} -m build --wheel {options} --outdir {folder} {package}").run()?;
+    let tests = sh.create_dir(folder.join("pytorch/tests"))?;
+    let is_python = |file: &PathBuf| file.extension().is_some_and(|it| it == "py");
+    for file in sh.read_dir(package.join("tests"))?.into_iter().filter(is_python) {
+        sh.copy_file(file, &tests)?;
+    }
+    for file in ["pyproject.toml", "benches/models.py"] {
+        sh.copy_file(package.join(file), folder.join("pytorch"))?;
+    }
+
     let sizes =
-        ["run", "gpu-tests", "bench"].map(|file| folder.join(file).metadata().map(|it| it.len()));
-    let bytes = sizes.into_iter().sum::<Result<u64, _>>()?;
+        walkdir::WalkDir::new(folder).into_iter().map(|it| it?.metadata().map(|it| it.len()));
+    let bytes = sizes.sum::<Result<u64, _>>()?;
     ensure!(bytes < MOST_BUNDLE_BYTES, "the bundle has grown to {bytes} bytes");
-    println!("Wrote {} MB. On the GPU host: sh {}", bytes.div_ceil(1_000_000), script.display());
+    let (megabytes, script) = (bytes.div_ceil(1_000_000), script.display());
+    println!("Wrote {megabytes} MB. On the GPU host: sh {script} report OUT");
+    Ok(())
+}
+
+/// Makes a bundle, and runs its whole report on the emulator.
+pub(crate) fn rehearse(sh: &Shell) -> Result<()> {
+    let folder = sh.create_temp_dir()?;
+    let [bundled, out] = ["bundle", "report"].map(|name| folder.path().join(name));
+    bundle(sh, &bundled, "dev")?;
+    // The script takes `python3` from the PATH, as it does on a GPU host.
+    let python = python::with(sh, &[pytorch::REQUIREMENTS])?.with_file_name("");
+    let path = sh.var_os("PATH").unwrap_or_default();
+    let path = std::env::join_paths([python].into_iter().chain(std::env::split_paths(&path)))?;
+    let script = cmd!(sh, "sh {bundled}/run rehearse {out}");
+    script.env("PATH", path).env("REPORT_SECONDS", "3600").run()?;
+    let files = sh.read_dir(out)?;
+    ensure!(files.len() <= MOST_REPORT_FILES, "the report has too many files: {files:?}");
     Ok(())
 }
 

@@ -3,7 +3,7 @@
 use anyhow::Result;
 use xshell::{Shell, cmd};
 
-use crate::{burn, c, candle, examples, features, gpu, machines, onednn, outside};
+use crate::{bench, burn, c, candle, examples, features, gpu, machines, onednn, outside};
 use crate::{python, pytorch, stress};
 
 /// The features that the lints, the docs and the tests all build with, as `package/feature`.
@@ -47,6 +47,7 @@ impl Test {
         examples::check(sh, all)?;
         features::check(sh)?;
         pytorch::test(sh, all)?;
+        bench::check_python(sh, all)?;
         c::check(sh)?;
         burn::check(sh)?;
         if self.full {
@@ -58,6 +59,7 @@ impl Test {
             features::check_slow(sh)?;
             candle::check_cuda(sh)?;
             burn::check_fully(sh)?;
+            gpu::rehearse(sh)?;
         }
         Ok(())
     }

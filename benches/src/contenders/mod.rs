@@ -111,6 +111,7 @@ impl Lineup {
                 rust("ours", Ours, gpu::prepare::<gpu::Planned>),
                 #[cfg(feature = "cuda")]
                 rust("cudnn", Peer, gpu::prepare::<gpu::Cudnn>),
+                python("cudnn_graph", Peer, "CudnnGraph"),
                 python("torch", Peer, "Eager"),
                 python("torch_compile", Peer, "Compiled"),
                 python("floor", Floor, "Floor"),

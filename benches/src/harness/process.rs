@@ -45,6 +45,9 @@ pub(crate) struct Launch {
 /// timed.
 pub(super) struct Process {
     pub(super) contender: Contender,
+    /// Whether it has started well enough to answer anything.
+    pub(super) has_answered: bool,
+    arena: RawFd,
     process: Child,
     requests: ChildStdin,
     answers: BufReader<ChildStdout>,
@@ -86,7 +89,13 @@ impl Process {
         })?;
         let requests = process.stdin.take().expect("it is piped");
         let answers = BufReader::new(process.stdout.take().expect("it is piped"));
-        Ok(Self { contender, process, requests, answers })
+        Ok(Self { contender, has_answered: false, arena, process, requests, answers })
+    }
+
+    pub(super) fn restart(&mut self, launch: &Launch) -> Result<()> {
+        *self = Self::start(self.contender, self.arena, launch)?;
+        self.has_answered = true;
+        Ok(())
     }
 
     pub(super) fn ask<T: DeserializeOwned>(&mut self, request: &Request) -> Result<T> {
@@ -98,6 +107,7 @@ impl Process {
         ensure!(!answer.is_empty(), "the process of {name} ended ({})", self.process.wait()?);
         kill_process(pid, Signal::STOP)?;
         sent?;
+        self.has_answered = true;
         serde_json::from_str(&answer).with_context(|| format!("{name} answered {answer:?}"))
     }
 }

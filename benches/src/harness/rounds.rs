@@ -38,7 +38,7 @@ impl Contest {
     /// Hands each job and its times to `done` as they come, and prints them to standard error.
     ///
     /// It fails if this library's output is wrong. A peer that is wrong is timed all the same, and
-    /// gets a remark.
+    /// one that crashes on a job is started again. Each gets a remark.
     pub(crate) fn run(
         &self,
         jobs: &[Job],
@@ -65,7 +65,14 @@ impl Contest {
         layers.iter_mut().for_each(data::fill);
         let (mut times, mut entrants) = (Times::default(), Vec::new());
         for process in processes {
-            let ways = self.enter(job, &mut layers, process, &mut times.remarks)?;
+            let ways = match self.enter(job, &mut layers, process, &mut times.remarks) {
+                Err(error) if process.contender.role == Role::Peer && process.has_answered => {
+                    times.remarks.push(format!("{error:#}"));
+                    process.restart(&self.launch)?;
+                    continue;
+                }
+                ways => ways?,
+            };
             entrants.extend((!ways.is_empty()).then_some((process, ways, Vec::new())));
         }
         // The turns on one job follow each other closely, so that the machine's drift meets all

@@ -122,10 +122,13 @@ impl Run {
         Ok(())
     }
 
-    /// Reads what [`Self::save`] wrote. The records alone will do.
-    pub(crate) fn load(path: &Path) -> Result<Self> {
+    /// Reads what [`Self::save`] wrote. The records alone will do, as a run of `lineup`.
+    pub(crate) fn load(path: &Path, lineup: Lineup) -> Result<Self> {
         let (records, rest) = (read(path)?, rest_path(path));
-        Ok(Self { records, ..if rest.exists() { read(&rest)? } else { Self::default() } })
+        Ok(Self {
+            records,
+            ..if rest.exists() { read(&rest)? } else { Self { lineup, ..Self::default() } }
+        })
     }
 
     /// Each varied row, after its time per byte over its plain row's, and before that row.

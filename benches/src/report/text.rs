@@ -28,8 +28,8 @@ pub(crate) enum Extent {
 
 pub(crate) fn write(run: &Run, extent: Extent, out: impl Write) -> Result<()> {
     let mut report = Report { run, contenders: run.contenders(), out: TabWriter::new(out) };
-    writeln!(report.out, "{}", run.setting)?;
-    writeln!(report.out, "Times are in µs. A ratio is the fastest peer's time over ours.")?;
+    let legend = "Times are in µs. A ratio is the fastest peer's time over ours.";
+    writeln!(report.out, "{}", format!("{}\n{legend}", run.setting).trim_start())?;
     if extent == Extent::All {
         report.rows("Row", &run.records)?;
     }
