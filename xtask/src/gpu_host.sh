@@ -28,7 +28,10 @@ stage() {
     case $status in
     0) verdict=passed ;;
     skipped) verdict=SKIPPED ;;
-    "$CUT_OFF") verdict="CUT OFF, with $(grep -cE ' ok$| PASSED|^\[[0-9]' "$work/output" || true) tests or rows done," ;;
+    "$CUT_OFF")
+        count=$(grep -cE ' ok$| PASSED|^\[[0-9]' "$work/output" || true)
+        verdict="CUT OFF, with $count tests or rows done," failed=1
+        ;;
     *) verdict="FAILED with status $status" failed=1 ;;
     esac
     {
@@ -61,7 +64,7 @@ bench_stage() {
     rm -f "$out/$3.rest.json" "$out/$3".*.part
 }
 
-# report OUT, with the most important stages first.
+# report OUT, with the most important stages first. It fails if any of them fails or is cut off.
 report() {
     mkdir -p "$1"
     out=$(cd "$1" && pwd) start=$(date +%s) seconds=${REPORT_SECONDS:-360} failed=0
