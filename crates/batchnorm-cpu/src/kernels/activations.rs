@@ -88,10 +88,10 @@ formulas! {
         gradient(dy, _) = dy * slope;
     }
     Silu {
-        value(z) = z / inverse_sigmoid(z);
+        value(z) = z / inverse_sigmoid(z.constant(0.0) - z);
         gradient(dy, z) = {
             let one = z.constant(1.0);
-            let s = one / inverse_sigmoid(z);
+            let s = one / inverse_sigmoid(z.constant(0.0) - z);
             dy * (s * z.mul_add(one - s, one))
         };
     }
@@ -107,22 +107,24 @@ formulas! {
         gradient(dy, z) = dy * normal_distribution(z, FRAC_2_SQRT_PI / SQRT_2 / 2.0);
     }
     GeluTanh {
-        value(z) = z / inverse_sigmoid(z * (z * z).polynomial(&GELU_LOGIT));
+        value(z) = z / inverse_sigmoid(z * (z * z).polynomial(&GELU_POWER));
         gradient(dy, z) = {
-            let (z, one) = (z.max(-FLAT).min(FLAT), z.constant(1.0));
-            let (square, [linear, cubic]) = (z * z, GELU_LOGIT);
-            let s = one / inverse_sigmoid(z * square.polynomial(&GELU_LOGIT));
-            dy * (s * (z * square.polynomial(&[linear, 3.0 * cubic])).mul_add(one - s, one))
+            let (square, [linear, cubic], one) = ((z * z).min(FLAT * FLAT), GELU_POWER, z.constant(1.0));
+            let s = one / inverse_sigmoid(z * square.polynomial(&GELU_POWER));
+            // It is exactly zero far out, where `z` may be huge.
+            let bend = s * (s - one) * square.polynomial(&[linear, 3.0 * cubic]);
+            dy * bend.mul_add(z, s)
         };
     }
     Mish {
         value(z) = {
             let excess = mish_excess(z.min(FLAT).exp());
-            z * (excess / (excess + z.constant(2.0)))
+            let factor = excess / (excess + z.constant(2.0));
+            z * z.exceeds(z.constant(-2.0 * FLAT)).select(factor, z.constant(0.0))
         };
         gradient(dy, z) = {
             let z = z.max(-2.0 * FLAT).min(FLAT);
-            let e = z.exp_in_range();
+            let e = z.exp();
             let excess = mish_excess(e);
             let inverse = z.constant(1.0) / (excess + z.constant(2.0));
             dy * (inverse * (z * z.constant(4.0) * e.mul_add(e, e)).mul_add(inverse, excess))
@@ -190,12 +192,13 @@ pub(super) fn on_unit_slope<S: Math<F>, F: Float>(
 /// terms finite.
 const FLAT: f64 = 20.0;
 
-/// The tanh GELU is `z × sigmoid(z × p(z²))` with this polynomial.
-const GELU_LOGIT: [f64; 2] = [FRAC_2_SQRT_PI * SQRT_2, FRAC_2_SQRT_PI * SQRT_2 * 0.044715];
+/// The tanh GELU is `z / (1 + exp(z × p(z²)))` with this polynomial.
+const GELU_POWER: [f64; 2] = [-FRAC_2_SQRT_PI * SQRT_2, -FRAC_2_SQRT_PI * SQRT_2 * 0.044715];
 
+/// `1 + exp(-z)`. The power stops where it no longer counts, long before it would turn subnormal and slow.
 #[inline(always)]
-fn inverse_sigmoid<S: Math<F>, F: Float>(z: Vector<S, F>) -> Vector<S, F> {
-    z.constant(1.0) + (z.constant(0.0) - z).exp()
+fn inverse_sigmoid<S: Math<F>, F: Float>(minus_z: Vector<S, F>) -> Vector<S, F> {
+    minus_z.constant(1.0) + minus_z.max(-2.0 * FLAT).min(Vector::<S, F>::EXP_LIMIT).exp()
 }
 
 /// `n = (1 + e)² - 1`. For `e = exp(z)`, Mish is `z × n / (n + 2)`.
@@ -214,7 +217,7 @@ fn normal_distribution<S: Math<F>, F: Float>(z: Vector<S, F>, density: f64) -> V
     if density != 0.0 {
         factor = distance.mul_add(z.constant(-density), factor);
     }
-    let tail = factor * (z * z * z.constant(-0.5)).exp_in_range();
+    let tail = factor * (z * z * z.constant(-0.5)).exp();
     let tail = z.constant(reach).exceeds(distance).select(tail, zero);
     positive.select(z.constant(1.0) - tail, tail)
 }

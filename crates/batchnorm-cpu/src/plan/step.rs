@@ -21,7 +21,7 @@ pub(crate) struct StepPlan {
     pub(crate) mode: Mode,
     /// By [`Mode::relu_mask`], then by [`Mode::centering`].
     kernels: [[KernelFn; 3]; 2],
-    /// For a tile that was repacked as f64.
+    /// For a tile that was repacked as f64, with any centering.
     pub(crate) f64_kernel: KernelFn,
 }
 
@@ -72,7 +72,7 @@ impl StepPlan {
             }),
             mode,
             kernels: [false, true].map(|mask| Centering::ALL.map(|it| kernel(mask, it))),
-            f64_kernel: isa.kernel(DType::F64, &mode),
+            f64_kernel: isa.kernel(DType::F64, &Mode { centering: Centering::Magnified, ..mode }),
         }
     }
 

@@ -88,6 +88,8 @@ impl Tiling {
             Arg::X | Arg::Dy if sums_first => 2,
             // The ReLU mask stands in for it.
             Arg::Y if problem.pass() == Pass::Backward => 0,
+            // A repacked output cannot stream.
+            Arg::Y if problem.pass() == Pass::Inference => 2,
             _ => 1,
         };
         let cost = |tiling: &Self| {

@@ -90,14 +90,9 @@ impl<'a, 's, P: Param> ChannelBlock<'a, 's, P> {
     /// Finds the batch's moments.
     fn measure(&mut self, context: &Context) {
         let (problem, count) = (context.problem(), context.count);
-        let axis = context.plan.tiling.geometry.channel_axis(Arg::X);
-        let magnifies = with_element!(problem.dtype(), T => per_channel!(context, self, 0..self.real, |channels| {
-            // SAFETY: the samples and the axis are those of this problem's `x`, and no thread writes
-            // these channels of it before they are measured.
-            let x = unsafe { reader_of_x::<T>(context) };
-            context.samples.start(x, (axis, self.channels.start), channels)
-        }));
-        let centering = if magnifies { Centering::Magnified } else { Centering::Subtracted };
+        let channels = &mut self.scratch.channels.slice(0..self.real);
+        // SAFETY: the channels are the block's, and none is written before it has been measured.
+        let centering = unsafe { choose_pivots(context, self.channels.start, channels) };
         // Moments on their own may later be used with any epsilon.
         let least_epsilon = if problem.pass() == Pass::Moments { 0.0 } else { problem.epsilon() };
         let settle = |block: &mut Self, range| {
@@ -277,4 +272,22 @@ impl<'a, 's, P: Param> ChannelBlock<'a, 's, P> {
             }
         });
     }
+}
+
+/// Starts measuring the channels from `first` on.
+///
+/// # Safety
+///
+/// `x` must have these channels, and no thread may be writing them.
+unsafe fn choose_pivots(context: &Context, first: usize, channels: &mut Channels) -> Centering {
+    let axis = context.plan.tiling.geometry.channel_axis(Arg::X);
+    let magnifies = with_element!(context.problem().dtype(), T => context.plan.isa.vectorized(
+        #[inline(always)]
+        || {
+            // SAFETY: the samples and the axis are those of this problem's `x`.
+            let x = unsafe { reader_of_x::<T>(context) };
+            context.samples.start(x, (axis, first), channels)
+        },
+    ));
+    if magnifies { Centering::Magnified } else { Centering::Subtracted }
 }

@@ -57,6 +57,8 @@ operators!(Add add, Sub sub, Mul mul, Div div);
 impl<S: Math<F>, F: Float> Vector<S, F> {
     const REGISTER_BYTES: usize = size_of::<S::Raw>();
     pub(crate) const LANES: usize = 2 * Self::REGISTER_BYTES / size_of::<F>();
+    pub(crate) const EXP_LIMIT: f64 =
+        LN_2 * if size_of::<F>() == 8 { f64::MAX_EXP } else { f32::MAX_EXP } as f64;
 
     #[inline(always)]
     pub(crate) fn splat(simd: S, value: f64) -> Self {
@@ -114,17 +116,11 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
         self.simd.sum(self.simd.add(self.registers[0], self.registers[1])).to_f64()
     }
 
-    /// `e` to the power of each lane, to a few roundings. It becomes infinite within a factor of
-    /// two below the largest `F`, and stops at the smallest normal one.
+    /// `e` to the power of each lane, to a few roundings. From within a factor of two below the largest
+    /// `F`, up to [`Self::EXP_LIMIT`], it is infinite. Lanes past that, or whose result is not a normal
+    /// number, hold anything.
     #[inline(always)]
     pub(crate) fn exp(self) -> Self {
-        let bias = f64::from(if F::DTYPE == DType::F64 { f64::MAX_EXP } else { f32::MAX_EXP } - 1);
-        self.max((1.0 - bias) * LN_2).min((1.0 + bias) * LN_2).exp_in_range()
-    }
-
-    /// [`Self::exp`] in the lanes whose result is a normal number. The others hold anything.
-    #[inline(always)]
-    pub(crate) fn exp_in_range(self) -> Self {
         // ln 2 in two parts. The first is short, so that its product with an exponent is exact.
         const LN_2_HEAD: f64 = 0.693_359_375;
         const LN_2_TAIL: f64 = -2.121_944_400_546_905_8e-4;

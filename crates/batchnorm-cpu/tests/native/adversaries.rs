@@ -75,3 +75,32 @@ fn a_constant_f32_dy_gives_no_dx() {
         assert!(dx.iter().all(|dx| dx.to_f64().abs() < 1e-12), "{dx:?} on {native:?}");
     }
 }
+
+/// The samples are all tiny, so the channel is magnified, and then its one large value overflows.
+#[test]
+fn a_tiny_channel_with_an_outlier_is_right_through_f64() {
+    for (native, dims) in each_isa().flat_map(|it| [(it.clone(), [64, 1, 1]), (it, [1, 1, 64])]) {
+        let layout = Layout::channels_first(&dims).unwrap();
+        let mut inputs = Inputs::<f32>::new(layout, layout, Activation::Identity);
+        (inputs.x, inputs.scale, inputs.shift) = (vec![1e-12; 64], vec![1.0], vec![0.0]);
+        inputs.x[0] = 1.0;
+        let y = inputs.train(&native, Masking::None).unwrap().tensors[0][0];
+        assert!((y - 7.934_675).abs() < 1e-4, "{y} for {dims:?} on {native:?}");
+    }
+}
+
+#[test]
+fn every_activation_but_the_leaky_one_vanishes_far_below_zero() {
+    let layout = Layout::channels_first(&[1, 1, 4]).unwrap();
+    let x = [-100.0, -1e20, -1e35, f32::MIN];
+    let vanishes =
+        |it: &Activation| !matches!(it, Activation::Identity | Activation::LeakyRelu { .. });
+    for (native, activation) in
+        each_isa().flat_map(|it| Activation::ALL.map(|and| (it.clone(), and)))
+    {
+        let mut y = x;
+        let (from, to) = (View::new(&x, &layout).unwrap(), ViewMut::new(&mut y, &layout).unwrap());
+        run(&native, Op::inference(from, to, &[0f32], &[1f32]).activation(activation)).unwrap();
+        assert!(!vanishes(&activation) || y == [0.0; 4], "{activation} gives {y:?} on {native:?}");
+    }
+}
