@@ -2,9 +2,6 @@
 
 use std::fmt;
 use std::hash::{Hash, Hasher};
-use std::str::FromStr;
-
-use crate::{Error, Invalid};
 
 /// Defines [`Activation`] from one line for each: its name, and what its derivative is read from.
 macro_rules! activations {
@@ -100,16 +97,5 @@ impl fmt::Display for Activation {
     fn fmt(&self, f: &mut fmt::Formatter<'_>) -> fmt::Result {
         f.write_str(self.name())?;
         if let Self::LeakyRelu { slope } = self { write!(f, "({slope})") } else { Ok(()) }
-    }
-}
-
-impl FromStr for Activation {
-    type Err = Error;
-
-    fn from_str(name: &str) -> Result<Self, Error> {
-        Self::ALL.into_iter().find(|activation| activation.name() == name).ok_or_else(|| {
-            let expected = Self::ALL.map(Self::name).to_vec();
-            Invalid::Name { setting: "the activation", expected, actual: name.to_owned() }.into()
-        })
     }
 }

@@ -1,5 +1,7 @@
 //! What can go wrong: the caller's input, a backend's limits, or the backend itself.
 
+use std::str::FromStr;
+
 use crate::MAX_RANK;
 use crate::activation::Activation;
 use crate::types::{Arg, DType, Device, Pass, Scalar};
@@ -72,8 +74,8 @@ pub enum Invalid {
     #[error("{arg} must hold {}, got {actual}{}", values(*.expected), length_hint(*.arg))]
     Length { arg: Arg, expected: usize, actual: usize },
     #[error(
-        "{arg} must hold {}, got {actual}: x has shape {dims:?}, with its channels on axis {axis}{}",
-        values(*.expected), order_hint(.dims, *.actual)
+        "{arg} must hold {}, got {actual}: x has shape {dims:?}, with its channels on axis {axis}{}{}",
+        values(*.expected), order_hint(.dims, *.actual), batch_hint(.dims, *.axis, *.actual)
     )]
     PerChannel { arg: Arg, expected: usize, actual: usize, dims: Vec<usize>, axis: usize },
     #[error("{arg} must be {expected}, got {actual}{}", type_hint(*.arg))]
@@ -123,6 +125,11 @@ pub enum Invalid {
         "no forward call has filled the record: give it to forward with `.record`, and see that the call succeeds"
     )]
     NoRecord,
+    #[error(
+        "{pass} was given forward's output, but not its activation: give that with `.activation`, \
+         even if it is `Identity`, or give forward's record with `.matching`"
+    )]
+    NoActivation { pass: Pass },
     #[error("the plan was made for `{expected}`, got `{actual}`: plan this op anew")]
     Plan { expected: String, actual: String },
     #[error("{setting} must be one of {}, got `{actual}`", .expected.join(", "))]
@@ -131,6 +138,18 @@ pub enum Invalid {
     NotCompiled { backend: &'static str, feature: &'static str },
     #[error("the global context is already in use: install one before the first call")]
     GlobalInUse,
+}
+
+// It is here so that `activation`, which the errors name, need not know of them.
+impl FromStr for Activation {
+    type Err = Error;
+
+    fn from_str(name: &str) -> Result<Self, Error> {
+        Self::ALL.into_iter().find(|activation| activation.name() == name).ok_or_else(|| {
+            let expected = Self::ALL.map(Self::name).to_vec();
+            Invalid::Name { setting: "the activation", expected, actual: name.to_owned() }.into()
+        })
+    }
 }
 
 fn values(count: usize) -> String {
@@ -157,6 +176,14 @@ fn order_hint(dims: &[usize], channels: usize) -> &'static str {
             ". Dims go in N, C, H, W order whatever the layout, channels-last included"
         }
         _ => "",
+    }
+}
+
+/// For the mistake of giving one sample's dims, which puts the channel count first.
+fn batch_hint(dims: &[usize], axis: usize, channels: usize) -> &'static str {
+    match axis == 1 && dims.first() == Some(&channels) {
+        true => ". If the batch axis is missing, put a 1 before the dims of a single sample",
+        false => "",
     }
 }
 

@@ -247,6 +247,7 @@ fn a_problem_shows_all_that_decides_its_plan_and_no_more() -> Result<()> {
          +scale +dx +=dscale in_place"
     );
     // Without an activation, backward reads none of these.
+    let op = op.activation(Activation::Identity);
     assert_eq!(op.shift(ONES).residual(other).output(other).problem()?, problem);
 
     let running =

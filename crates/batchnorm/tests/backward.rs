@@ -1,6 +1,7 @@
 //! Backward gives the gradients of the forward call that it follows, or an error.
 
 use batchnorm::backend::Arg;
+use batchnorm::memory::Scalar;
 use batchnorm::{Activation, BatchNorm, Buffer, BufferMut, DType, Device, Error, ForwardRecord};
 use batchnorm::{GradSums, Invalid, Layout, Moments, Op, Result, Saved, SavedArray, SavedMut};
 use batchnorm::{SavedRef, View, ViewMut, run};
@@ -100,7 +101,7 @@ fn a_saved_brings_the_shift_that_an_activation_needs() -> Result<()> {
 fn each_difference_from_forward_is_named() {
     let silu: Options = |op| op.shift(SHIFT).residual(view(DY)).activation(Activation::Silu);
     let leaky: Options = |op| op.activation(Activation::LeakyRelu { slope: 0.25 });
-    let slips: [(Options, Options, &str); 14] = [
+    let slips: [(Options, Options, &str); 16] = [
         (|op| op, |op| op.scale(SCALE), "the scale"),
         (|op| op.scale(SCALE), |op| op.scale(SHIFT), "the scale's values"),
         (|op| op, |op| op.epsilon(1e-5), "epsilon"),
@@ -114,6 +115,12 @@ fn each_difference_from_forward_is_named() {
         (|op| op.mask(MASK), |op| op.lengths(&[1u64, 1]), "the count of valid values in a channel"),
         (|op| op.mask(MASK), |op| op.mask(&[false, true, true, true]), "the valid positions"),
         (|op| op.lengths(&[2u64, 1]), |op| op.lengths(&[1u64, 2]), "the valid positions"),
+        (|op| op.mask(MASK), |op| op.lengths(&[1u64, 2]), "the valid positions"),
+        (
+            |op| op.lengths(&[2u64, 1]),
+            |op| op.mask(&[false, true, true, true]),
+            "the valid positions",
+        ),
         (|op| op.mask(MASK), |op| op.lengths(&[2u64, 1]), "nothing"),
     ];
     for (forward, backward, what) in slips {
@@ -124,6 +131,70 @@ fn each_difference_from_forward_is_named() {
     let kept = Kept::by(|op| op.scale(SCALE).shift(SHIFT).activation(Activation::Silu));
     assert_eq!(difference(kept.dx(kept.lent(), |op| op.shift(SHIFT))), "the scale");
     assert_eq!(difference(kept.dx(kept.lent(), |op| op.scale(SCALE))), "the shift");
+}
+
+#[test]
+fn masks_and_lengths_match_exactly_when_they_leave_the_same_positions() -> Result<()> {
+    let (layout, zeros, mut y) = (Layout::channels_first(&[2, 1, 2, 2])?, [0f32; 8], [0f32; 8]);
+    let x = View::new(&zeros, &layout)?;
+    // Any byte but zero is true.
+    let mask = |bits: u8, byte| std::array::from_fn::<u8, 8, _>(|at| (bits >> at & 1) * byte);
+    let line = [0b0000, 0b0101, 0b1111];
+    let lengths =
+        (0..9).map(|it| (line[it / 3] | line[it % 3] << 4, [it as u64 / 3, it as u64 % 3]));
+    for bits in 0..=u8::MAX {
+        let flags = mask(bits, 1);
+        let forward = Op::forward(x, ViewMut::new(&mut y, &layout)?).mask(&flags);
+        let record = forward.planned_record()?;
+        let backward = || Op::backward(x, x, SavedRef::new(X, &record));
+        for (other, lengths) in lengths.clone() {
+            assert_eq!(backward().lengths(&lengths).problem().is_ok(), other == bits);
+        }
+        for other in [bits, bits.rotate_left(1), bits.rotate_left(4)] {
+            assert_eq!(backward().mask(&mask(other, 255)).problem().is_ok(), other == bits);
+        }
+    }
+    Ok(())
+}
+
+#[test]
+fn lent_statistics_need_a_forward_call_that_saved_them() -> Result<()> {
+    let mut kept = Kept::default();
+    run(Op::forward(view(X), output(&mut kept.y)).epsilon(1.75).record(&mut kept.record))?;
+    let outcome = kept.dx(kept.lent(), |op| op);
+    assert!(matches!(outcome, Err(Error::Invalid(Invalid::Missing { arg: Arg::Saved, .. }))));
+
+    // The record still serves a call that has its statistics from elsewhere.
+    let given = SavedRef::from_variance(&[3.5f32], &[7.25f32], 1.75);
+    let mut dx = [0.; 4];
+    run(Op::backward(view(X), view(DY), given).matching(&kept.record).dx(output(&mut dx)))?;
+    assert_close(&dx, PLAIN_DX.map(|dx| dx / SCALE[0]));
+    Ok(())
+}
+
+#[test]
+fn an_output_without_a_record_needs_its_activation() -> Result<()> {
+    let (mean, one, mut y, mut dx) = (&[3.5f32], &[1f32], [0.; 4], [7.; 4]);
+    run(Op::inference(view(X), output(&mut y), mean, one).activation(Activation::Relu))?;
+    let (x, dy, y) = (view(X), view(DY), view(&y));
+    let (moments, sums, mut own) =
+        ([Moments::default()], [GradSums::default()], [GradSums::default()]);
+    let frozen = || Op::frozen_backward(x, dy, mean, one).epsilon(0.);
+    for op in [
+        frozen(),
+        Op::grad_sums(x, dy, &moments, &mut own),
+        Op::grad_apply(x, dy, &moments, &sums),
+        Op::backward(x, dy, SavedRef::from_variance(mean, one, 0.)),
+        Op::backward(x, dy, SavedRef::from_inverse_deviation(mean, one, 0.)),
+    ] {
+        let pass = op.pass();
+        assert_eq!(run(op.output(y)), Err(Invalid::NoActivation { pass }.into()));
+    }
+    run(frozen().output(y).activation(Activation::Relu).dx(output(&mut dx)))?;
+    assert_eq!(dx, [0., 0., 0., -3.]);
+    run(frozen().activation(Activation::Identity).output(y).dx(output(&mut dx)))?;
+    assert_eq!(dx, DY);
+    Ok(())
 }
 
 #[test]
@@ -159,6 +230,14 @@ fn a_call_on_a_gpu_is_checked_without_reading_its_memory() -> Result<()> {
     let backward = || Op::backward(x, x, SavedRef::new(read(4), &record)).output(x);
     assert_eq!(backward().scale(read(1)).problem()?.activation(), Activation::Relu);
     assert_eq!(difference(backward().problem()), "the scale");
+
+    // SAFETY: likewise.
+    let [mask, lengths] = [(4, Scalar::U8), (2, Scalar::U64)]
+        .map(|(len, scalar)| unsafe { Buffer::from_raw_parts(nowhere, len, scalar, gpu) });
+    let record = Op::forward(x, ViewMut::new(write(4), layout())?).mask(mask).planned_record()?;
+    let backward = || Op::backward(x, x, SavedRef::new(read(4), &record));
+    backward().mask(mask).problem()?;
+    assert_eq!(difference(backward().lengths(lengths).problem()), "the form of the mask");
     Ok(())
 }
 
@@ -186,7 +265,10 @@ fn a_mean_with_a_variance_or_an_inverse_deviation_will_do() -> Result<()> {
         SavedRef::from_variance(&[3.5f32], &[7.25f32], 1.75),
         SavedRef::from_inverse_deviation(&[3.5f32], &[1f32 / 3.], 1.75),
     ] {
-        assert_close(&kept.dx(saved, |op| op.scale(SCALE))?, PLAIN_DX);
+        assert_close(
+            &kept.dx(saved, |op| op.scale(SCALE).activation(Activation::Identity))?,
+            PLAIN_DX,
+        );
         assert_close(&kept.dx(saved, |op| op.scale(SCALE).activation(Activation::Relu))?, RELU_DX);
     }
     let wide = kept.dx(SavedRef::from_variance(&[3.5f32], X, 1.75), |op| op);

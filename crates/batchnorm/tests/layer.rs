@@ -153,6 +153,9 @@ fn mistakes_are_named() -> Result<()> {
     let in_memory_order = Layout::channels_last(&[2, 4, 2, 3])?;
     let confused = BatchNorm::new(3)?.train(&x, &in_memory_order).unwrap_err();
     assert!(message(confused).contains("Dims go in N, C, H, W order whatever the layout"));
+    let one_sample = Layout::channels_first(&[3, 4, 4])?;
+    let unbatched = BatchNorm::new(3)?.infer(&x, &one_sample).unwrap_err();
+    assert!(message(unbatched).contains("If the batch axis is missing, put a 1 before"));
 
     layer.running.as_mut().unwrap().variance.clear();
     let empty = layer.train(&x, &layout).unwrap_err();

@@ -1,5 +1,7 @@
 //! Which values of a batch count.
 
+use std::hash::Hasher;
+
 use super::Layout;
 use crate::error::Invalid;
 use crate::types::Arg;
@@ -64,6 +66,36 @@ impl Validity<'_> {
                 .map(|chunk| usize::from(chunk.iter().map(|&flag| u8::from(flag != 0)).sum::<u8>()))
                 .sum(),
             Self::Lengths { lengths, lines, .. } => lengths.iter().sum::<u64>() as usize * lines,
+        }
+    }
+
+    /// Hashes which positions of `x` are valid, alike for a mask and for lengths that agree with it.
+    pub(crate) fn hash_positions(&self, x: &Layout, state: &mut impl Hasher) {
+        if x.values_per_channel() == 0 {
+            return;
+        }
+        let flags = match *self {
+            Self::Lengths { lengths, .. } => {
+                return lengths.iter().for_each(|&it| state.write_u64(it));
+            }
+            Self::Flags(flags) => flags,
+        };
+        let [_, lines, line] = sequence_shape(x).unwrap_or([1, 1, flags.len()]);
+        for sample in flags.chunks(lines * line) {
+            let count = Validity::Flags(sample).count();
+            let length = count / lines;
+            let starts_valid = |line: &[u8]| !line[..length].contains(&0);
+            if length * lines == count && sample.chunks(line).all(starts_valid) {
+                state.write_u64(length as u64);
+                continue;
+            }
+            // No length is this large.
+            state.write_u64(u64::MAX);
+            for chunk in sample.chunks(128) {
+                let mut valid = [0; 128];
+                valid.iter_mut().zip(chunk).for_each(|(it, &flag)| *it = u8::from(flag != 0));
+                state.write(&valid[..chunk.len()]);
+            }
         }
     }
 

@@ -78,6 +78,8 @@ pub struct Op<'a> {
     pub(crate) in_place: bool,
     pub(crate) epsilon: f64,
     pub(crate) activation: Activation,
+    /// Whether the caller chose `activation`.
+    pub(crate) names_activation: bool,
     pub(crate) update: Option<(Momentum, Estimator)>,
     pub(crate) stream: Stream,
     pub(crate) ranks: usize,
@@ -247,7 +249,7 @@ impl<'a> Op<'a> {
     /// Ends with this function.
     #[inline]
     pub fn activation(mut self, activation: Activation) -> Self {
-        self.activation = activation;
+        (self.activation, self.names_activation) = (activation, true);
         self
     }
 
@@ -326,7 +328,8 @@ impl<'a> Op<'a> {
         self
     }
 
-    /// Gives backward the forward call's `y`, from which it reads a ReLU's derivative.
+    /// Gives backward the forward call's `y`, from which it reads a ReLU's derivative. A call that
+    /// has no record of forward must then name the [activation](Self::activation) too.
     #[inline]
     pub fn output(self, y: View<'a>) -> Self {
         self.tensor(Arg::Y, y, Access::Read)
@@ -390,6 +393,7 @@ impl<'a> Op<'a> {
             in_place: false,
             epsilon: Preset::default().epsilon,
             activation: Activation::Identity,
+            names_activation: false,
             update: None,
             stream: Stream::default(),
             ranks: 1,

@@ -1,9 +1,10 @@
 //! Forward's record of what it did, against which backward is checked.
 
 use std::fmt::{self, Display};
-use std::hash::BuildHasher;
+use std::hash::{BuildHasher, Hasher};
 
 use bytemuck::{Pod, Zeroable};
+use foldhash::quality::FixedState;
 
 use crate::MAX_RANK;
 use crate::activation::{Activation, Derivative};
@@ -22,14 +23,16 @@ const PASSES: [(Pass, &[Pass]); 3] = [
     (Pass::Apply, &[Pass::GradSums, Pass::GradApply]),
 ];
 
-/// The optional inputs whose presence is recorded, in the order of their bits.
-const INPUTS: [Arg; 5] = [Arg::Scale, Arg::Shift, Arg::Residual, Arg::Mask, Arg::Lengths];
+/// The optional arguments whose presence is recorded, in the order of their bits.
+const OPTIONAL: [Arg; 6] =
+    [Arg::Scale, Arg::Shift, Arg::Residual, Arg::Mask, Arg::Lengths, Arg::Saved];
 
 const SCALE_VALUES: &str = "the scale's values";
 const SHIFT_VALUES: &str = "the shift's values";
 
-/// What a forward call did: its shape, type, epsilon and activation, and which inputs it had. On the
-/// host it also has checksums of the scale, the shift, the mask and any given statistics.
+/// What a forward call did: its shape, type, epsilon and activation, which inputs it had, and whether
+/// it saved its statistics. On the host it also has checksums of the scale, the shift, the valid
+/// positions and any given statistics.
 ///
 /// [`Op::record`](crate::Op::record) fills it. Backward takes the epsilon and the activation from it,
 /// and fails with [`Invalid::Saved`] if anything else differs. It is 128 bytes of plain data in host
@@ -65,8 +68,8 @@ pub struct ForwardRecord {
     activation: u8,
     rank: u8,
     channel_axis: u8,
-    /// A bit for each of `INPUTS`.
-    inputs: u8,
+    /// A bit for each of `OPTIONAL`.
+    optional: u8,
     unused: [u8; 2],
 }
 
@@ -76,7 +79,7 @@ pub struct ForwardRecord {
 pub(crate) struct Values {
     /// The values in each channel that the mask or the lengths leave.
     valid: u64,
-    mask: u32,
+    positions: u32,
     scale: u32,
     shift: u32,
     statistics: u32,
@@ -95,7 +98,7 @@ impl Values {
         let has_given = matches!(problem.pass(), Pass::Inference | Pass::FrozenBackward);
         Self {
             valid: validity.map_or(0, |validity| validity.count() as u64),
-            mask: of(Arg::Mask) | of(Arg::Lengths),
+            positions: validity.map_or(0, |it| Checksum::of_positions(it, problem.x()).0),
             scale: of(Arg::Scale),
             shift: if reads_shift { of(Arg::Shift) } else { 0 },
             statistics: if has_given {
@@ -121,10 +124,11 @@ impl ForwardRecord {
         bytemuck::cast(words)
     }
 
-    /// Whether the forward call had this scale, shift, residual, mask or lengths.
+    /// Whether the forward call had this scale, shift, residual, mask or lengths, or a place for
+    /// its [saved](Arg::Saved) statistics.
     #[inline]
-    pub fn has(&self, input: Arg) -> bool {
-        INPUTS.iter().position(|&arg| arg == input).is_some_and(|bit| self.inputs >> bit & 1 == 1)
+    pub fn has(&self, arg: Arg) -> bool {
+        OPTIONAL.iter().position(|&it| it == arg).is_some_and(|bit| self.optional >> bit & 1 == 1)
     }
 
     /// Lets backward have other values of the scale, the shift and given statistics than forward
@@ -155,7 +159,7 @@ impl ForwardRecord {
             activation: index(&Activation::ALL, is_same_kind),
             rank: x.rank() as u8,
             channel_axis: x.channel_axis() as u8,
-            inputs: INPUTS.iter().rfold(0, |bits, &arg| bits << 1 | u8::from(forward.has(arg))),
+            optional: OPTIONAL.iter().rfold(0, |bits, &arg| bits << 1 | u8::from(forward.has(arg))),
             unused: [0; 2],
         }
     }
@@ -196,6 +200,10 @@ impl ForwardRecord {
         if !followers.contains(&backward.pass()) {
             return Err(differs("the pass", &pass, &backward.pass()));
         }
+        if backward.has(Arg::Saved) && !self.has(Arg::Saved) {
+            let why = "the recorded forward call saved no statistics, so give it `.save` too";
+            return Err(Invalid::Missing { arg: Arg::Saved, why });
+        }
         same("epsilon", epsilon, backward.epsilon())?;
         same("the activation", activation, backward.activation())?;
 
@@ -218,12 +226,14 @@ impl ForwardRecord {
             0 => Ok(()),
             _ => same(what, Checksum(forward), Checksum(backward)),
         };
-        if self.values.mask.min(values.mask) != 0 {
+        if self.values.positions.min(values.positions) != 0 {
             same("the count of valid values in a channel", self.values.valid, values.valid)?;
-            // Lengths can stand in for an equal mask, and then only the counts can be compared.
-            if self.has(Arg::Mask) == backward.has(Arg::Mask) {
-                checksums("the valid positions", self.values.mask, values.mask)?;
-            }
+            checksums("the valid positions", self.values.positions, values.positions)?;
+        } else {
+            // Lengths stand in for a mask only where the two can be read, and found to agree.
+            let form = |has_mask| if has_mask { "a mask" } else { "lengths" };
+            let (forward, backward) = (form(self.has(Arg::Mask)), form(backward.has(Arg::Mask)));
+            same("the form of the mask", forward, backward)?;
         }
         checksums(SCALE_VALUES, self.values.scale, values.scale)?;
         checksums(SHIFT_VALUES, self.values.shift, values.shift)?;
@@ -257,7 +267,17 @@ struct Checksum(u32);
 
 impl Checksum {
     fn of(bytes: &[u8]) -> Self {
-        Self((foldhash::quality::FixedState::default().hash_one(bytes) as u32).max(1))
+        Self::from_hash(FixedState::default().hash_one(bytes))
+    }
+
+    fn of_positions(validity: Validity, x: &Layout) -> Self {
+        let mut hasher = FixedState::default().build_hasher();
+        validity.hash_positions(x, &mut hasher);
+        Self::from_hash(hasher.finish())
+    }
+
+    fn from_hash(hash: u64) -> Self {
+        Self((hash as u32).max(1))
     }
 }
 

@@ -213,7 +213,7 @@ impl<'a> SavedRef<'a> {
 
     /// For a framework that kept only the batch's mean and biased variance, on any device.
     ///
-    /// There is no record, so nothing can be checked: give backward the forward call's scale,
+    /// There is no record to compare with: give backward the forward call's scale,
     /// activation and mask. The mean's rounding stays in the gradients, which matters where a mean
     /// is hundreds of times its deviation.
     #[inline]

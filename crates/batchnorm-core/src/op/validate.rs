@@ -69,12 +69,16 @@ impl<'a> Op<'a> {
     }
 
     /// The record that this call would leave if it filled no workspace. With it, backward can be
-    /// planned before forward has run.
+    /// planned before forward has run. A forward call need not have its [`save`](Self::save) yet.
     pub fn planned_record(&self) -> Result<ForwardRecord> {
         if !gives_y(self.pass) {
             return Err(self.misplaced("a record to fill").into());
         }
-        Ok(self.make_record(&self.problem()?, Tag::NONE))
+        let mut problem = self.problem()?;
+        if self.pass == Pass::Forward {
+            problem.accesses.set(Arg::Saved, Access::Write);
+        }
+        Ok(self.make_record(&problem, Tag::NONE))
     }
 
     /// The record of this op, which has been validated into `problem`.
@@ -250,6 +254,11 @@ impl<'a> Op<'a> {
             None => "no forward call has filled it, so give it to forward with `.save`",
         };
         require(self.pass == Pass::Backward && self.saved.is_some(), Arg::Saved, why)?;
+        // Only an activation has a use for the output, so the default is most likely a slip.
+        let knows_activation = self.names_activation || self.forward.is_some();
+        if !knows_activation && self.pass.is_backward() && self.accesses.has(Arg::Y) {
+            return Err(Invalid::NoActivation { pass: self.pass });
+        }
         let reads_y =
             self.pass.is_backward() && self.activation.derivative() == Derivative::FromOutput;
         let why = "backward reads this activation's derivative from forward's output, so give \
