@@ -5,7 +5,7 @@ use std::collections::BTreeMap;
 use batchnorm_core::{Arg, DType, Element, Invalid, Param, bf16, f16};
 use safetensors::Dtype;
 
-use super::read::round;
+use super::read::{integer_max, round};
 use super::{CheckpointFault as Fault, Names};
 use crate::BatchNorm;
 
@@ -34,17 +34,14 @@ impl<P: Param> Entry<'_, P> {
 
     /// Its values as `dtype`, in little-endian bytes.
     pub(super) fn bytes(&self, key: &str, dtype: Dtype) -> Result<Vec<u8>, Fault> {
-        match (self, dtype) {
-            (&Self::Counter(count), Dtype::I64) => {
-                Ok(i64::try_from(count).unwrap_or(i64::MAX).to_le_bytes().into())
-            }
-            (&Self::Counter(count), Dtype::I32) => {
-                Ok(i32::try_from(count).unwrap_or(i32::MAX).to_le_bytes().into())
-            }
-            (_, Dtype::F64) => self.floats(key, f64::to_le_bytes),
-            (_, Dtype::F32) => self.floats(key, f32::to_le_bytes),
-            (_, Dtype::F16) => self.floats(key, f16::to_le_bytes),
-            (_, Dtype::BF16) => self.floats(key, bf16::to_le_bytes),
+        if let (&Self::Counter(count), Some(max)) = (self, integer_max(dtype)) {
+            return Ok(count.min(max).to_le_bytes()[..dtype.bitsize() / 8].into());
+        }
+        match dtype {
+            Dtype::F64 => self.floats(key, f64::to_le_bytes),
+            Dtype::F32 => self.floats(key, f32::to_le_bytes),
+            Dtype::F16 => self.floats(key, f16::to_le_bytes),
+            Dtype::BF16 => self.floats(key, bf16::to_le_bytes),
             _ => Err(Fault::Unwritable { key: key.into(), actual: dtype.to_string() }),
         }
     }

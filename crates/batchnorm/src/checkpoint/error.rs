@@ -48,16 +48,28 @@ pub enum CheckpointFault {
     Unexpected { key: String },
     #[error("`{key}` would be written twice")]
     Repeated { key: String },
-    #[error("`{key}` must have shape {expected:?}, got {actual:?}")]
+    #[error("`{key}` {}", wrong_shape(.expected, .actual))]
     Shape { key: String, expected: Vec<usize>, actual: Vec<usize> },
     #[error("`{key}` must hold floating-point values, got {actual}")]
     Type { key: String, actual: String },
+    #[error("`{key}` counts batches, so it must be an integer or a float, got {actual}")]
+    CounterType { key: String, actual: String },
     #[error("`{key}` is stored as {actual}, and only F64, F32, F16 and BF16 can be written")]
     Unwritable { key: String, actual: String },
     #[error("`{key}` must be {expected}, got {actual:e} at index {index}")]
     Value { key: String, index: usize, expected: &'static str, actual: f64 },
     #[error("`{key}`: {cause}")]
     State { key: String, cause: Invalid },
+}
+
+fn wrong_shape(expected: &[usize], actual: &[usize]) -> String {
+    match (expected, actual) {
+        ([_], [_, _, ..]) => format!(
+            "has shape {actual:?}, but a batch norm's arrays have one dimension: \
+             the prefix may be that of another layer, such as a convolution"
+        ),
+        _ => format!("must have shape {expected:?}, got {actual:?}"),
+    }
 }
 
 impl CheckpointFault {

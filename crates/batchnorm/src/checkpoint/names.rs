@@ -36,10 +36,6 @@ impl Names {
     /// The inputs of ONNX's `BatchNormalization`.
     pub const ONNX: Self = Self::of(["scale", "B", "input_mean", "input_var"]);
 
-    /// Every framework's.
-    pub(super) const ALL: [Self; 6] =
-        [Self::PYTORCH, Self::PADDLE, Self::MXNET, Self::GLUON, Self::KERAS, Self::ONNX];
-
     const fn of([scale, shift, mean, variance]: [&'static str; 4]) -> Self {
         Self { scale, shift, mean, variance, batches: None }
     }
@@ -51,12 +47,6 @@ impl Names {
 
     pub(super) fn batches_key(&self, prefix: &str) -> Option<String> {
         self.batches.map(|name| key(prefix, name))
-    }
-
-    /// Whether `key` is one of these names under some prefix.
-    pub(super) fn matches(&self, key: &str) -> bool {
-        let arrays = [self.scale, self.shift, self.mean, self.variance];
-        arrays.into_iter().chain(self.batches).any(|name| key.ends_with(name))
     }
 
     /// Whether a file may have a scale for a layer that has none.

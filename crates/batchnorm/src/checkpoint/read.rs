@@ -110,7 +110,7 @@ impl Checkpoint {
         self.header.info(key).ok_or_else(|| Fault::Missing { key: key.to_owned() })
     }
 
-    fn bytes(&self, info: &TensorInfo) -> Result<Vec<u8>, Fault> {
+    pub(super) fn bytes(&self, info: &TensorInfo) -> Result<Vec<u8>, Fault> {
         let (start, end) = info.data_offsets;
         let mut bytes = reserve(end - start)?;
         bytes.resize(end - start, 0);
@@ -153,21 +153,31 @@ impl Checkpoint {
 
     /// Older PyTorch files, and candle's, have no counter.
     pub(super) fn counter(&self, key: &str) -> Result<Option<&TensorInfo>, Fault> {
-        let info = self.header.info(key);
-        if info.is_some_and(|info| info.shape != [1]) {
+        let Some(info) = self.header.info(key) else { return Ok(None) };
+        if info.shape != [1] {
             self.check_shape(key, &[])?;
         }
-        Ok(info)
+        if integer_max(info.dtype).is_none() && widener(info.dtype).is_none() {
+            return Err(Fault::CounterType { key: key.into(), actual: info.dtype.to_string() });
+        }
+        Ok(Some(info))
     }
 
-    /// Some converters cast the counter to a float.
+    /// Some converters cast the counter to another integer type, or to a float.
     fn batches(&self, key: Option<String>) -> Result<u64, Fault> {
         let Some(key) = key else { return Ok(0) };
         let Some(info) = self.counter(&key)? else { return Ok(0) };
-        let actual = match info.dtype {
-            Dtype::I64 => i64::from_le_bytes(array(&self.bytes(info)?)) as f64,
-            Dtype::I32 => i32::from_le_bytes(array(&self.bytes(info)?)).into(),
-            _ => self.floats(&key)?[0],
+        let actual = match integer_max(info.dtype) {
+            Some(max) => {
+                let bytes = self.bytes(info)?;
+                let bits = bytes.iter().rfold(0, |bits, &byte| bits << 8 | u64::from(byte));
+                if bits <= max {
+                    return Ok(bits);
+                }
+                // Its sign bit is set.
+                (i128::from(bits) - (1 << info.dtype.bitsize())) as f64
+            }
+            None => self.floats(&key)?[0],
         };
         match actual >= 0.0 {
             true => Ok(actual as u64),
@@ -230,6 +240,16 @@ fn reserve<T>(len: usize) -> std::io::Result<Vec<T>> {
     let mut values = Vec::new();
     values.try_reserve_exact(len)?;
     Ok(values)
+}
+
+/// The largest value of an integer type.
+pub(super) fn integer_max(dtype: Dtype) -> Option<u64> {
+    let sign_bits = match dtype {
+        Dtype::U8 | Dtype::U16 | Dtype::U32 | Dtype::U64 => 0,
+        Dtype::I8 | Dtype::I16 | Dtype::I32 | Dtype::I64 => 1,
+        _ => return None,
+    };
+    Some(u64::MAX >> (64 - dtype.bitsize() + sign_bits))
 }
 
 /// What reads one value of a floating-point type from its bytes.

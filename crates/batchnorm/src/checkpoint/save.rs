@@ -5,7 +5,8 @@ use std::io::Write;
 use std::path::Path;
 
 use batchnorm_core::Param;
-use safetensors::tensor::{Dtype, TensorInfo, TensorView};
+use crc32fast::Hasher;
+use safetensors::tensor::{Dtype, TensorView};
 
 use super::destination::Destination;
 use super::entries::{Entry, entries};
@@ -13,12 +14,16 @@ use super::error::at;
 use super::{Checkpoint, CheckpointError, CheckpointFault as Fault, Names, VERSION, VERSION_KEY};
 use crate::BatchNorm;
 
+/// The metadata entry with the CRC-32 of the tensors that [`Checkpoint::save`] wrote. Files of
+/// release 0.1.0 have none.
+const CHECKSUM_KEY: &str = "batchnorm.checksum";
+
 impl Checkpoint {
     /// Writes a file that holds these layers, each under its prefix, and no other tensor. After an
     /// error or a crash, the file is either as it was or whole.
     ///
-    /// It replaces a file that only `save` has written. Any other file is replaced only if each of
-    /// its tensors is among those given, and it keeps its metadata. To change some layers of a
+    /// It replaces a file that is still as `save` wrote it. Any other file is replaced only if each
+    /// of its tensors is among those given, and it keeps its metadata. To change some layers of a
     /// model's file, use [`Self::update`].
     pub fn save<'a, P: Param>(
         path: impl AsRef<Path>,
@@ -34,8 +39,10 @@ impl Checkpoint {
             {
                 let unknown = |cause| Fault::WouldReplace { cause: Box::new(cause) };
                 let old = Self::of(old.try_clone()?, path).map_err(unknown)?;
-                if !old.is_as_saved(names) {
-                    old.check_nothing_lost(&entries)?;
+                if let Err(loss) = old.check_nothing_lost(&entries)
+                    && !old.is_as_saved()?
+                {
+                    return Err(loss);
                 }
                 metadata.extend(old.header.metadata().clone().unwrap_or_default());
             }
@@ -44,15 +51,17 @@ impl Checkpoint {
         })
     }
 
-    /// Whether nothing but `save` has written it. The metadata alone does not show that, because
-    /// programs that add tensors to a file often copy its metadata.
-    pub(super) fn is_as_saved(&self, names: Names) -> bool {
-        let of_a_layer = |(key, info): (&String, &&TensorInfo)| {
-            matches!((info.dtype, info.shape.len()), (Dtype::F32 | Dtype::F64, 1) | (Dtype::I64, 0))
-                && Names::ALL.iter().chain([&names]).any(|names| names.matches(key))
-        };
-        *self.header.metadata() == Some(own_metadata())
-            && self.header.tensors().iter().all(of_a_layer)
+    /// Whether nothing but `save` has written it. That it has our metadata does not show that,
+    /// because programs that add or change tensors often copy a file's metadata.
+    fn is_as_saved(&self) -> Result<bool, Fault> {
+        let mut metadata = self.header.metadata().clone().unwrap_or_default();
+        let saved = metadata.remove(CHECKSUM_KEY).filter(|_| metadata == own_metadata());
+        let Some(saved) = saved else { return Ok(false) };
+        let mut checksum = Checksum::default();
+        for (key, info) in BTreeMap::from_iter(self.header.tensors()) {
+            checksum.add(&key, info.dtype, &info.shape, &self.bytes(info)?);
+        }
+        Ok(checksum.finish() == saved)
     }
 
     /// A tensor of another shape is not the one that is saved under its key.
@@ -83,9 +92,24 @@ fn own_metadata() -> HashMap<String, String> {
     [(VERSION_KEY, VERSION), ("format", "pt")].map(|(key, value)| (key.into(), value.into())).into()
 }
 
+/// Takes the tensors in the order of their keys.
+#[derive(Default)]
+struct Checksum(Hasher);
+
+impl Checksum {
+    fn add(&mut self, key: &str, dtype: Dtype, shape: &[usize], bytes: &[u8]) {
+        self.0.update(serde_json::json!([key, dtype, shape]).to_string().as_bytes());
+        self.0.update(bytes);
+    }
+
+    fn finish(self) -> String {
+        format!("{:08x}", self.0.finalize())
+    }
+}
+
 fn serialize<P: Param>(
     entries: &BTreeMap<String, Entry<P>>,
-    metadata: HashMap<String, String>,
+    mut metadata: HashMap<String, String>,
 ) -> Result<Vec<u8>, Fault> {
     let data = entries.iter().map(|(key, entry)| entry.bytes(key, entry.dtype()));
     let data = data.collect::<Result<Vec<_>, _>>()?;
@@ -93,5 +117,10 @@ fn serialize<P: Param>(
         TensorView::new(entry.dtype(), entry.shape(), bytes).map(|view| (key, view))
     });
     let views = views.collect::<Result<Vec<_>, _>>().map_err(Fault::format)?;
+    let mut checksum = Checksum::default();
+    for (key, view) in &views {
+        checksum.add(key, view.dtype(), view.shape(), view.data());
+    }
+    metadata.insert(CHECKSUM_KEY.into(), checksum.finish());
     safetensors::serialize(views, Some(metadata)).map_err(Fault::format)
 }

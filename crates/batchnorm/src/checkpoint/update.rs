@@ -12,10 +12,6 @@ use super::error::at;
 use super::{Checkpoint, CheckpointError, CheckpointFault as Fault, Names};
 use crate::BatchNorm;
 
-/// The metadata entry that a file of [`Checkpoint::save`]'s gains when it is updated. From then on
-/// it is guarded as a model's file is.
-const UPDATED_KEY: &str = "batchnorm.updated";
-
 impl Checkpoint {
     /// Writes these layers over those under the same prefixes in an existing file, and keeps every
     /// other tensor and the metadata. Values are rounded to the types that the file has. After an
@@ -44,21 +40,18 @@ impl Checkpoint {
         let (path, layers) = (path.as_ref(), Vec::from_iter(layers));
         at(path, || {
             let destination = Destination::open(path)?;
-            let old = destination.old.as_ref().ok_or(io::Error::from(io::ErrorKind::NotFound))?;
+            let why = "there is no such file to update: `Checkpoint::save` makes a new one";
+            let absent = || io::Error::new(io::ErrorKind::NotFound, why);
+            let old = destination.old.as_ref().ok_or_else(absent)?;
             let old = Self::of(old.try_clone()?, path)?;
             let patches = old.patches(&layers, names)?;
-            let header = old.is_as_saved(names).then(|| old.marked_header()).transpose()?;
-            let (new_start, old_start) = match &header {
-                Some(header) => (header.len() as u64, old.data_start),
-                None => (old.data_start, 0),
-            };
+            let data_start = old.data_start;
             let mut old = old.file.into_inner().unwrap_or_else(PoisonError::into_inner);
             destination.replace(|new| {
-                new.write_all(&header.unwrap_or_default())?;
-                old.seek(SeekFrom::Start(old_start))?;
+                old.rewind()?;
                 io::copy(&mut old, new)?;
                 patches.into_iter().try_for_each(|(offset, bytes)| {
-                    new.seek(SeekFrom::Start(new_start + offset as u64))?;
+                    new.seek(SeekFrom::Start(data_start + offset as u64))?;
                     new.write_all(&bytes)
                 })
             })
@@ -71,16 +64,21 @@ impl Checkpoint {
         layers: &[(&str, &BatchNorm<P>)],
         names: Names,
     ) -> Result<Vec<(usize, Vec<u8>)>, Fault> {
+        let entries = entries(layers.iter().copied(), names)?;
+        // In the order that loading takes, so that the error is the same.
         for (prefix, layer) in layers {
-            let arrays = names.keys(prefix).into_iter().zip(layer.arrays());
-            let used = arrays.skip(names.stores_unused_scale().into());
-            used.filter(|(_, array)| array.is_none())
-                .try_for_each(|(key, _)| self.check_absent(&key))?;
+            for (index, (key, array)) in names.keys(prefix).iter().zip(layer.arrays()).enumerate() {
+                match array {
+                    Some(values) => self.check_shape(key, &[values.len()])?,
+                    None if index == 0 && names.stores_unused_scale() => {}
+                    None => self.check_absent(key)?,
+                }
+            }
         }
         let mut patches = Vec::new();
-        for (key, entry) in entries(layers.iter().copied(), names)? {
+        for (key, entry) in entries {
             let info = match entry {
-                Entry::Array(_) => self.check_shape(&key, &entry.shape()).and(self.info(&key))?,
+                Entry::Array(_) => self.info(&key)?,
                 Entry::Counter(_) => match self.counter(&key)? {
                     Some(info) => info,
                     None => continue,
@@ -89,15 +87,5 @@ impl Checkpoint {
             patches.push((info.data_offsets.0, entry.bytes(&key, info.dtype)?));
         }
         Ok(patches)
-    }
-
-    /// All that comes before the data, with [`UPDATED_KEY`] added.
-    fn marked_header(&self) -> Result<Vec<u8>, Fault> {
-        let mut header = serde_json::to_value(&self.header).map_err(Fault::format)?;
-        header["__metadata__"][UPDATED_KEY] = "true".into();
-        let mut json = header.to_string().into_bytes();
-        // So that the data stays aligned for every type.
-        json.resize(json.len().next_multiple_of(size_of::<u64>()), b' ');
-        Ok([&(json.len() as u64).to_le_bytes()[..], &json].concat())
     }
 }

@@ -55,7 +55,10 @@ fn the_first_format_still_opens_and_is_still_what_is_saved() {
     let parts = |path: &Path| {
         let bytes = fs::read(path).unwrap();
         let (length, header) = safetensors::SafeTensors::read_metadata(&bytes).unwrap();
-        (serde_json::to_value(header).unwrap(), bytes[8 + length..].to_vec())
+        let mut header = serde_json::to_value(header).unwrap();
+        // Release 0.1.0 neither writes nor reads this entry.
+        header["__metadata__"].as_object_mut().unwrap().remove("batchnorm.checksum");
+        (header, bytes[8 + length..].to_vec())
     };
     assert_eq!(parts(file.path()), parts(VERSION_1.as_ref()));
 }
@@ -90,6 +93,9 @@ fn a_bad_tensor_is_named_and_leaves_the_layer_unchanged() {
             Some((Dtype::U8, vec![2], vec![0; 2])),
             "floating-point values, got U8",
         ),
+        ("bn.weight", Some((Dtype::F32, vec![2, 1, 1, 1], vec![0; 8])), "such as a convolution"),
+        ("bn.num_batches_tracked", Some((Dtype::BOOL, vec![], vec![1])), "an integer or a float"),
+        ("bn.num_batches_tracked", Some((Dtype::I16, vec![], vec![0xfe, 0xff])), "got -2e0"),
         ("bn.bias", Some(huge), "within the range"),
         ("bn.num_batches_tracked", Some(floats(&[-1.])), "zero or more"),
         ("bn.num_batches_tracked", Some(floats(&[])), "must have shape []"),

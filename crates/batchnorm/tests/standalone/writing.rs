@@ -1,11 +1,14 @@
 //! Saving and updating lose nothing.
 
+use std::collections::BTreeMap;
 use std::fs;
+use std::io::ErrorKind;
 use std::path::{Path, PathBuf};
 
 use batchnorm::{
     BatchNorm, Checkpoint, CheckpointError, CheckpointFault, Names, Preset, bf16, f16,
 };
+use safetensors::tensor::TensorView;
 use safetensors::{Dtype, SafeTensors};
 use tempfile::TempDir;
 
@@ -96,8 +99,57 @@ fn saving_drops_no_tensor_of_another_program() {
         // A program has added to our file, and copied its metadata.
         (with("fc.weight", matrix), &OUR_METADATA, "such as `fc.weight`"),
         (with("thresholds", floats(&[1.])), &OUR_METADATA, "such as `thresholds`"),
+        (with("ln.weight", floats(&[1.])), &OUR_METADATA, "such as `ln.weight`"),
     ] {
         refused(&file_of(&bytes_of(&tensors, metadata)).1, cause, save);
+    }
+}
+
+#[test]
+fn our_metadata_does_not_vouch_for_what_another_program_wrote() {
+    let (_folder, path) = file_of(&[]);
+    Checkpoint::save(&path, [("bn", &fresh()), ("bn2", &fresh())], Names::PYTORCH).unwrap();
+    let ours = fs::read(&path).unwrap();
+    let metadata = SafeTensors::read_metadata(&ours).unwrap().1.metadata().clone();
+    let (dtype, shape, bytes) = floats(&[3., 4.]);
+    let foreign = TensorView::new(dtype, shape, &bytes).unwrap();
+    let rewrite = |keys: &[&str]| {
+        let mut tensors = BTreeMap::from_iter(SafeTensors::deserialize(&ours).unwrap().tensors());
+        tensors.extend(keys.iter().map(|&key| (key.into(), foreign.clone())));
+        fs::write(&path, safetensors::serialize(tensors, metadata.clone()).unwrap()).unwrap();
+    };
+    rewrite(&["ln.weight", "ln.bias", "prelu.weight"]);
+    refused(&path, "would lose 3", |path| {
+        Checkpoint::save(path, [("bn", &fresh()), ("bn2", &fresh())], Names::PYTORCH)
+    });
+    rewrite(&["bn2.weight"]);
+    refused(&path, "would lose 5", save);
+    rewrite(&[]);
+    save(&path).unwrap();
+}
+
+#[test]
+fn a_file_of_the_first_release_is_saved_over_with_the_same_layers() {
+    let (_folder, path) = file_of(include_bytes!("format-1/f32_all.safetensors"));
+    let layer = trained_layer::<f32>(3);
+    refused(&path, "would lose 5", |path| layer.save(path, Names::PYTORCH));
+    Checkpoint::save(&path, [("bn", &layer)], Names::PYTORCH).unwrap();
+    assert_eq!(layer_in(&path, "bn"), layer);
+}
+
+#[test]
+fn a_counter_of_any_integer_type_is_read_and_updated() {
+    use Dtype::{I8, I16, I32, I64, U8, U16, U32, U64};
+    let types = [I8, U8, I16, U16, I32, U32, I64, U64];
+    for (dtype, bits) in types.into_iter().zip([7, 8, 15, 16, 31, 32, 63, 64]) {
+        let (mut tensors, twelve) = (model(), 12u64.to_le_bytes()[..dtype.bitsize() / 8].into());
+        tensors.insert("bn.num_batches_tracked", (dtype, vec![], twelve));
+        let (_folder, path) = file_of(&bytes_of(&tensors, &[]));
+        let mut layer = layer_in(&path, "bn");
+        assert_eq!(layer, trained_layer(2), "{dtype}");
+        layer.running.as_mut().unwrap().batches = u64::MAX;
+        Checkpoint::update(&path, [("bn", &layer)], Names::PYTORCH).unwrap();
+        assert_eq!(layer_in(&path, "bn").running.unwrap().batches, u64::MAX >> (64 - bits));
     }
 }
 
@@ -172,18 +224,22 @@ fn updating_refuses_a_layer_that_does_not_fit() {
         layer
     };
     for (prefix, layer, cause) in [
-        ("bn1", fresh(), "`bn1.bias` is missing"),
-        ("bn", trained_layer(3), "`bn.bias` must have shape [3], got [2]"),
+        ("bn1", fresh(), "`bn1.weight` is missing"),
+        ("bn", trained_layer(3), "`bn.weight` must have shape [3], got [2]"),
         ("bn", with_scale(None), "it has `bn.weight`"),
         ("bn", with_scale(Some(vec![1., 1e5])), "`bn.weight` must be within the range"),
     ] {
         refused(&path, cause, |path| Checkpoint::update(path, [(prefix, &layer)], Names::PYTORCH));
     }
+    let convolution = Tensors::from([("bn.weight", (Dtype::F32, vec![2, 1, 1, 1], vec![0; 8]))]);
+    refused(&file_of(&bytes_of(&convolution, &[])).1, "such as a convolution", update);
     tensors.insert("bn.weight", (Dtype::F8_E4M3, vec![2], vec![0; 2]));
     refused(&file_of(&bytes_of(&tensors, &[])).1, "stored as F8_E4M3", update);
 
     let absent = path.with_file_name("absent");
-    assert!(matches!(update(&absent).unwrap_err().fault, CheckpointFault::Io(_)));
+    let error = update(&absent).unwrap_err();
+    assert!(error.to_string().contains("no such file to update"), "{error}");
+    assert!(matches!(error.fault, CheckpointFault::Io(it) if it.kind() == ErrorKind::NotFound));
     assert!(!absent.exists());
 }
 
