@@ -11,7 +11,8 @@ import math
 import batchnorm
 import pytest
 import torch
-from batchnorm.torch import _private, batch_norm
+from batchnorm.torch import SyncBatchNorm, _private, batch_norm
+from batchnorm.torch._layers import ranks
 from batchnorm.torch._operator import call, cuda
 from support import FORMATS, operators, reference
 from torch.testing import assert_close
@@ -118,7 +119,11 @@ def test_training_with_an_add_and_a_relu():
 
 
 def test_given_statistics():
-    assert_right(batch_norm, FORMATS[0], torch.float32, training=False, activation="silu")
+    assert_right(batch_norm, FORMATS[0], torch.float32, training=False, activation="hardswish")
+
+
+def test_a_mask():
+    assert_right(batch_norm, FORMATS[0], torch.float32, masks=True)
 
 
 def test_a_warm_call_can_be_captured_on_the_current_stream():
@@ -161,3 +166,30 @@ def test_a_refusal_goes_to_stock_and_is_logged_once(monkeypatch, caplog):
             assert_close(batch_norm(x, None, None, training=True), reference(x)[0].float())
     call.context.cache_clear()
     assert len(caplog.messages) == 1
+
+
+def test_two_synchronised_ranks_that_hold_the_same_shard(monkeypatch):
+    def all_gather(everyone, own, group):
+        for it in everyone:
+            it.copy_(own)
+
+    monkeypatch.setattr(ranks.distributed, "get_world_size", lambda _: 2)
+    monkeypatch.setattr(ranks.distributed, "all_gather", all_gather)
+    monkeypatch.setattr(SyncBatchNorm, "peers", lambda _: "both")
+
+    def run(x, mean, variance, weight, bias, training, *, activation, residual, mask):
+        layer = SyncBatchNorm(16, backend="cuda")
+        layer._parameters.update(weight=weight, bias=bias)
+        layer._buffers.update(
+            running_mean=mean,
+            running_var=upload(variance),
+            num_batches_tracked=upload(layer.num_batches_tracked),
+        )
+        layer.activation, before = activation, variance.data.clone()
+        y = layer(x, residual=residual)
+        assert layer.num_batches_tracked == 1
+        # Twice the values have a smaller correction for bias: 96/95 in place of 48/47.
+        variance.data.copy_(0.9 * before + (layer.running_var - 0.9 * before) * 95 / 94)
+        return y
+
+    assert_right(run, FORMATS[0], torch.float32, activation="relu", adds=True)

@@ -143,6 +143,15 @@ def test_new_shapes_stay_fused():
     assert unfused(ours, x) == 0
 
 
+@torch.no_grad()
+def test_a_large_model_is_not_captured_for_small_inputs_in_inference(x, monkeypatch):
+    monkeypatch.setattr(capture, "LARGE_MODULES", 6)
+    monkeypatch.setattr(capture, "SMALL_ELEMENTS", x.numel())
+    model = bn.convert(nn.Sequential(Block(residual)).double().eval(), fuse=True)
+    assert (unfused(model, x[1:]), unfused(model, x)) == (3, 0)
+    assert "too small" in bn.summary(model, x[1:])[0].remark
+
+
 def test_a_module_that_keeps_changing_says_so_and_stays_right(x, caplog, monkeypatch):
     monkeypatch.setattr(capture, "MAX_GRAPHS", 2)
     blocks = pair(residual)

@@ -9,6 +9,7 @@ import pytest
 import torch
 from support import (
     assert_same_steps,
+    jit,
     pair,
     randomized,
     reference,
@@ -77,7 +78,16 @@ def shallow(model):
     return twin
 
 
+def by_dict(model):
+    """What libraries for meta-learning do."""
+    twin = model.__new__(type(model))
+    twin.__dict__ = model.__dict__.copy()
+    twin._modules = {name: by_dict(it) for name, it in model.named_children()}
+    return twin
+
+
 COPIES = {
+    "by dict": by_dict,
     "deep": copy.deepcopy,
     "pickle": lambda it: pickle.loads(pickle.dumps(it)),
     "shallow": shallow,
@@ -89,9 +99,12 @@ COPIES = {
 def test_a_copy_runs_itself_and_not_the_original(name):
     (ours, stock), x = pair(residual), torch.randn(3, 4, 5).double()
     ours(x), stock(x)
+    ours.eval()(x)
+    ours.train()
     twin = COPIES[name](ours).eval()
     assert_close(twin(x), stock.eval()(x))
     assert ours.bn.training
+    twin(x)
     assert unfused(twin, x) == (2 if name == "replica" else 0)
 
 
@@ -107,6 +120,12 @@ def test_a_forward_that_is_replaced_on_the_class_is_run(monkeypatch):
     layer, x = bn.convert(nn.BatchNorm1d(4)), torch.randn(3, 4)
     monkeypatch.setattr(nn.BatchNorm1d, "forward", lambda self, x: x)
     assert layer(x) is x
+
+
+def test_a_scripted_part_is_left_alone():
+    model = nn.Sequential(jit("script")(nn.BatchNorm1d(4)), nn.BatchNorm1d(4))
+    # The scripted layer runs a batch norm, and an add for its counter.
+    assert unfused(bn.convert(model, fuse=True), torch.randn(3, 4)) == 2
 
 
 def test_revert_leaves_nothing_behind():

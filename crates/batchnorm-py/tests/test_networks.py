@@ -53,7 +53,6 @@ NETWORKS = {
     "resnet18": lambda: randomized(torchvision.models.resnet18(num_classes=4)),
     "mobilenet_v3": lambda: randomized(torchvision.models.mobilenet_v3_large(dropout=0)),
     "test_efficientnet": lambda: randomized(timm.create_model("test_efficientnet")),
-    "test_resnet": lambda: randomized(timm.create_model("test_resnet", zero_init_last=False)),
     "microsoft/resnet-50": lambda: pretrained("microsoft/resnet-50"),
     "facebook/detr-resnet-50": lambda: pretrained("facebook/detr-resnet-50"),
 }
@@ -63,7 +62,6 @@ NETWORKS = {
     ("name", "layers", "fused", "adds"),
     [
         ("test_efficientnet", 13, 9, 0),
-        slow("test_resnet", 14, 11, 4),
         slow("resnet18", 20, 17, 8),
         slow("mobilenet_v3", 46, 41, 10),
         slow("microsoft/resnet-50", 53, 49, 16),

@@ -18,7 +18,7 @@ def test_the_table_and_that_it_changes_nothing(x):
     assert str(bn.summary(ours, x)).splitlines() == [
         "Layer  Fused       Runs on  Remark",
         "bn     add + relu  native",
-        "other  -           native   tanh follows, which is not one of our activations",
+        "other  -           native   its output goes into tanh",
     ]
     assert_close((ours.state_dict(), torch.get_rng_state()), before, rtol=0, atol=0)
 

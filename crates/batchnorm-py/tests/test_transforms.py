@@ -66,7 +66,7 @@ def test_compile_has_our_kernels_in_training_alone(models, x, backend, form):
     for training, batch in ((True, x), (True, x[1:]), (False, x)):
         expected = step(stock.train(training), batch)
         assert_close(step(ours.train(training), batch, compiled), expected)
-    for training, count in ((True, 3), (False, 0)):
+    for training, count in ((True, 3 if backend == "batchnorm" else 1), (False, 0)):
         with operators() as ran:
             step(ours.train(training), x, compiled)
         assert (ran["batchnorm::forward"], ran["batchnorm::backward"]) == (count, count)
@@ -86,7 +86,7 @@ def test_our_backend_fuses_and_then_calls_inductor(models, x, monkeypatch, is_co
     for mode in (True, False):
         assert_close(step(model.train(mode), x, compiled), step(stock.train(mode), x))
     assert ["functional.relu" in it for it in graphs] == [False, True]
-    assert ["functional.batch_norm" in it for it in graphs] == [is_converted, True]
+    assert [it.count("functional.batch_norm(") for it in graphs] == [is_converted, 3 + is_converted]
 
 
 def test_many_converted_models_compile_as_often_as_stock_ones(x):

@@ -11,6 +11,7 @@ Each subpackage imports only those above it here.
 
 from ._layers import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from ._operator.dispatch import batch_norm
+from ._tools import pickles as _pickles
 from ._tools.convert import convert, fold, revert
 from ._tools.freeze import freeze, unfreeze
 from ._tools.override import disable, enable
@@ -33,3 +34,5 @@ __all__ = [
     "summary",
     "unfreeze",
 ]
+
+_pickles.register()

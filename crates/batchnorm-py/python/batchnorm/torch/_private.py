@@ -161,6 +161,14 @@ def has_hooks(module: nn.Module) -> bool:
     )
 
 
+def remove_forward_hooks(module: nn.Module, hooks: tuple[object, ...]) -> None:
+    """Removes hooks whose handles have been lost."""
+    for registry in (module._forward_pre_hooks, module._forward_hooks):
+        for key in [key for key, hook in registry.items() if hook in hooks]:
+            del registry[key]
+            module._forward_hooks_always_called.pop(key, None)
+
+
 def uncompiled_call(module: nn.Module) -> Callable[..., Any]:
     """What calling the module runs when nothing is at `COMPILED_CALL`."""
     return module._call_impl
@@ -233,6 +241,11 @@ def allow_in_cpu_ddp(kind: type) -> None:
         check(self, types.SimpleNamespace(modules=lambda: others))
 
     setattr(parallel, name, check_others)
+
+
+def being_called(frame: types.FrameType) -> nn.Module | None:
+    """The module whose call this frame is part of, if the frame is `Module`'s own."""
+    return frame.f_locals.get("self") if frame.f_globals is _every_module.__dict__ else None
 
 
 def being_fused(frame: types.FrameType) -> nn.Module | None:

@@ -7,10 +7,12 @@ in Dynamo's caches, and since compiling runs nothing, giving up is always safe.
 
 import itertools
 import random
+import sys
 import threading
 import types
 import weakref
 from collections.abc import Callable
+from contextvars import ContextVar
 from typing import Any
 
 import torch
@@ -19,7 +21,7 @@ from torch.compiler import is_dynamo_compiling
 from torch.nn.parameter import is_lazy
 
 from .. import _private
-from .._layers.attach import Attachment
+from .._layers.attach import Attachment, is_raw_copy, owner
 from .._operator.call import log
 from . import fold, fuse
 
@@ -27,9 +29,14 @@ from . import fold, fuse
 # each take one for the first shape, one for a batch of one, and one for all other shapes.
 MAX_GRAPHS = 16
 
+# Before each call, Dynamo checks that the module has not changed, at about 4 µs a submodule.
+# In inference, fusing saves less than that on a large module with a small input.
+LARGE_MODULES, SMALL_ELEMENTS = 64, 1 << 19
+
 _MISS = object()
 _numbers = itertools.count()
 _compiling = threading.local()
+_is_inside_small_call = ContextVar("is_inside_small_call", default=False)
 
 
 def _frame(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -103,20 +110,33 @@ class Fused(Attachment):
         self.remark: str | None = None
         self._graphs: _Graphs | None = None
         self._compiled = 0
+        self._is_large: bool | None = None
         self._failures: dict[tuple[bool, bool], str] = {}
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
+        if not is_dynamo_compiling() and (copy := owner(module, sys._getframe(1))) is not module:
+            return getattr(copy, _private.COMPILED_CALL)(*args, **kwargs)
         # Under the user's own `torch.compile`, the graph is theirs.
         if is_dynamo_compiling() or _private.dynamo_callback():
             return _private.uncompiled_call(module)(*args, **kwargs)
+        if _is_inside_small_call.get():
+            self.remark = None
+            return _private.uncompiled_call(module)(*args, **kwargs)
+        if self._is_small(module, (*args, *kwargs.values())):
+            self.remark = "in inference, this input is too small for fusing to pay"
+            token = _is_inside_small_call.set(True)
+            try:
+                return _private.uncompiled_call(module)(*args, **kwargs)
+            finally:
+                _is_inside_small_call.reset(token)
         self.remark = failure = None
         if (remark := _obstacle(module)) is None:
             graphs = self._graphs = self._graphs or _graphs_for(module, self.folds)
             if (result := graphs.run(module, args, kwargs)) is not _MISS:
                 return result
             mode = module.training, torch.is_grad_enabled()
-            if (remark := self._failures.get(mode) or _hook_inside(module)) is None:
+            if (remark := self._failures.get(mode) or _obstacle_inside(module)) is None:
                 remark = failure = self._compile(graphs, module, args, kwargs)
             if remark is None and (result := graphs.run(module, args, kwargs)) is not _MISS:
                 return result
@@ -128,6 +148,14 @@ class Fused(Attachment):
             report = log.warning if self._compiled >= MAX_GRAPHS else log.info
             report("a %s is not fused as a whole: %s", type(module).__name__, failure)
         return result
+
+    def _is_small(self, module: nn.Module, arguments: tuple[Any, ...]) -> bool:
+        if self.folds or module.training or torch.is_grad_enabled() or _private.is_transformed():
+            return False
+        if self._is_large is None:
+            self._is_large = is_large(module)
+        sizes = (it.numel() for it in arguments if type(it) is torch.Tensor)
+        return self._is_large and max(sizes, default=SMALL_ELEMENTS) < SMALL_ELEMENTS
 
     def _compile(self, graphs: _Graphs, module: nn.Module, args: Any, kwargs: Any) -> str | None:
         if self._compiled >= MAX_GRAPHS:
@@ -147,6 +175,11 @@ class Folded(Fused):
     folds = True
 
 
+def is_large(module: nn.Module) -> bool:
+    """Whether it has so many submodules that their overheads show on a small input."""
+    return len(list(module.modules())) >= LARGE_MODULES
+
+
 def _graphs_for(module: nn.Module, folds: bool) -> _Graphs:
     shapes = (None if is_lazy(it) else it.shape for it in module.parameters())
     key = folds, *map(type, module.modules()), *shapes
@@ -162,7 +195,12 @@ def _obstacle(module: nn.Module) -> str | None:
     return "it has a hook" if _private.has_hooks(module) else None
 
 
-def _hook_inside(module: nn.Module) -> str | None:
-    """A hook can do anything and is soon removed, so none is compiled."""
-    hooked = (name for name, it in module.named_modules() if _private.has_hooks(it))
-    return next((f"its {name} has a hook" for name in hooked), None)
+def _obstacle_inside(module: nn.Module) -> str | None:
+    """Why no graph may be compiled now, if none may."""
+    for name, inner in module.named_modules():
+        # A hook can do anything, and is soon removed.
+        if _private.has_hooks(inner):
+            return f"its {name} has a hook"
+        if is_raw_copy(inner):
+            return f"its {name} is a copy that has not been called yet"
+    return None

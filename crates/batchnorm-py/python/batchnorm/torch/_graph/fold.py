@@ -1,13 +1,11 @@
 """Merges each batch norm with given statistics into the convolution or linear layer before it."""
 
-import functools
 import operator
 import weakref
 from typing import Any
 
 import torch
 from torch import Tensor, fx
-from torch.utils.weak import WeakIdKeyDictionary
 
 from .. import _private
 from .._operator import dispatch
@@ -22,8 +20,8 @@ _LAYERS = {"linear", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for r
 # Where `groups` is among the arguments of a transposed convolution.
 _GROUPS = 6
 
-# For each running mean, the merges that it is part of, by the identity of the layer's weight.
-_merges: WeakIdKeyDictionary = WeakIdKeyDictionary()
+# By the identities of a running mean and a layer's weight: what was merged, and the result.
+_merges: dict[tuple[int, int], tuple[object, tuple[Tensor, Tensor], object]] = {}
 
 
 def fold(graph: fx.Graph) -> None:
@@ -59,8 +57,9 @@ def fold(graph: fx.Graph) -> None:
 
 def forget(layer: Any) -> None:
     """Has a batch norm merged anew on its next call."""
-    if layer.running_mean is not None:
-        _merges.pop(layer.running_mean, None)
+    for key in list(_merges):
+        if key[0] == id(layer.running_mean):
+            _merges.pop(key, None)
 
 
 def _is_stored(node: fx.Node) -> bool:
@@ -74,14 +73,12 @@ def _merged(eps: float, groups: int | None, *tensors: Any) -> tuple[Tensor, Tens
         options = Options(mean, variance, None, False, 0.0, eps)
         observe((weight, scale, shift, None), options, False, REMARK)
     state = eps, groups, [(it.data_ptr(), _private.version(it)) for it in tensors if it is not None]
-    if (merges := _merges.get(mean)) is None:
-        merges = _merges[mean] = {}
-    found = merges.get(id(weight))
+    found = _merges.get(key := (id(mean), id(weight)))
     if found is None or found[0] != state:
         # While a storage lives, no other can have its address. Once one is freed, so is the merge.
-        drop = functools.partial(merges.pop, id(weight))
-        storages = [weakref.ref(it.untyped_storage(), drop) for it in tensors if it is not None]
-        found = merges[id(weight)] = state, _merge(eps, groups, *tensors), storages
+        storages = (it.untyped_storage() for it in tensors if it is not None)
+        watches = [weakref.ref(it, lambda _: _merges.pop(key, None)) for it in storages]
+        found = _merges[key] = state, _merge(eps, groups, *tensors), watches
     return found[1]
 
 

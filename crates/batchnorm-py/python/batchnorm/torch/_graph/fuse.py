@@ -127,7 +127,8 @@ class _Chain:
         if node.op == "output":
             return "its output leaves the module"
         if (activation := _activation(node, self.last)) is None:
-            return f"{nodes.name(node) or 'what'} follows, which is not one of our activations"
+            follower = "another batch norm" if node.target is _run else nodes.name(node) or "a call"
+            return f"its output goes into {follower}"
         weight, residual = value(self.inputs[1]), self.inputs[3]
         is_frozen = not self.options.training and (weight is None or not weight.requires_grad)
         saves_more = residual is not None or is_frozen

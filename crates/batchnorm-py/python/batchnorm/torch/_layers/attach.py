@@ -2,7 +2,7 @@
 
 A function in an instance's `__dict__` is not bound when it is looked up, so each attachment holds
 its module. A copy of that `__dict__` would call the original, so the ways to copy a module are
-replaced too: they give the copy attachments of its own.
+replaced too: they give the copy attachments of its own. Any other copy gets them when it is called.
 """
 
 import types
@@ -53,6 +53,24 @@ def detach(module: nn.Module, kind: type[Attachment]) -> None:
     is_last = all(attached[name] in (_Reduce, _Replicate) for name in kept)
     for name in attached if is_last else attached.keys() - kept:
         del vars(module)[name]
+
+
+def owner(module: Any, caller: types.FrameType) -> Any:
+    """The module that an attachment of `module` was called for, from this frame."""
+    called = _private.being_called(caller)
+    if called is module or called is None or not is_raw_copy(called):
+        return module
+    return _attach_all(called, _attached(called))
+
+
+def is_raw_copy(module: nn.Module) -> bool:
+    """Whether it has the attachments of another module, whose `__dict__` it copied."""
+    found = vars(module).get("__reduce_ex__")
+    return isinstance(found, _Reduce) and found.module() is not module
+
+
+for _function in (owner, is_raw_copy, _private.being_called):
+    _private.skip_code(_function.__code__)
 
 
 def _attached(module: nn.Module) -> dict[str, type[Attachment]]:

@@ -1,11 +1,14 @@
 """The `forward` that `convert` gives to a layer of another library."""
 
 import functools
+import inspect
 import re
+import sys
 import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
+import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -13,7 +16,7 @@ from .. import _private
 from .._operator.activations import IDENTITY
 from .._operator.call import PLAIN_TYPES, log
 from . import normalize
-from .attach import METHODS, Attachment
+from .attach import METHODS, Attachment, owner
 
 
 class Kind(NamedTuple):
@@ -38,7 +41,8 @@ _TRANSFORMERS = r"transformers\.models\.[\w.]+FrozenBatchNorm2d"
 
 def kind_of(module: nn.Module) -> Kind | None:
     """What the module's class computes, if it is a batch norm that we know."""
-    forward = type(module).forward
+    # A TorchScript class raises when it is asked for this.
+    forward: Any = inspect.getattr_static(type(module), "forward")
     if (code := getattr(forward, "__code__", None)) is None:
         return None
     # A decorator would copy `__qualname__`, but not these.
@@ -69,18 +73,29 @@ class Forward(Attachment):
     Dynamo guards other callables by identity, and would compile again for each copy of a block.
     """
 
+    # In inference, the layer's own code takes inputs with fewer elements than this.
+    min_elements = 0
+
     def __new__(cls, layer: nn.Module) -> Any:
         # A copy may be of a layer whose class has changed since.
-        return types.MethodType(_replacement(type(layer).forward, kind_of(layer)), layer)
+        attachment: Any = cls
+        function = _replacement(attachment, type(layer).forward, kind_of(layer))
+        return types.MethodType(function, layer)
+
+
+class ForwardInLargeModel(Forward):
+    """Between a large model's calls our code leaves the CPU's caches, and costs 10 µs more."""
+
+    min_elements = 1 << 17
 
 
 @functools.cache
-def _replacement(original: Any, kind: Kind | None) -> Any:
+def _replacement(attachment: type[Forward], original: Any, kind: Kind | None) -> Any:
     dispatch, known = _forward, original if kind else None
-    run, has_act = kind or (normalize.plain, False)
+    (run, has_act), least = kind or (normalize.plain, False), attachment.min_elements
 
     def forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
-        return dispatch(layer, known, run, has_act, *args, **kwargs)
+        return dispatch(layer, known, run, has_act, least, *args, **kwargs)
 
     # TorchScript compiles the source of the function that this one wraps, in this one's globals.
     names = getattr(original, "__globals__", {})
@@ -88,7 +103,7 @@ def _replacement(original: Any, kind: Kind | None) -> Any:
     functools.update_wrapper(function, original)
     function.fusable = None if has_act else known, run
     _private.skip_code(function.__code__)
-    METHODS[function] = Forward
+    METHODS[function] = attachment
     return function
 
 
@@ -104,35 +119,48 @@ def normalizer(layer: Any) -> Callable[..., Tensor] | None:
 
 def _forward(
     layer: nn.Module,
-    known: object,
+    known: Any,
     run: Callable[..., Tensor],
     has_act: bool,
+    min_elements: int,
     /,
     *args: Any,
     residual: Tensor | None = None,
     mask: Tensor | None = None,
     **kwargs: Any,
 ) -> Tensor:
+    if not is_dynamo_compiling():
+        layer = owner(layer, sys._getframe(2))
     forward = type(layer).forward
     if residual is not None or mask is not None:
         if forward is not known:
             raise TypeError(f"a {type(layer).__name__} takes no residual and no mask")
-    elif forward is not known or kwargs or len(args) != 1 or _steps_aside(args[0]):
+    elif forward is not known or kwargs or len(args) != 1 or _steps_aside(args[0], run):
         return forward(layer, *args, **kwargs)
+    elif (
+        not (is_dynamo_compiling() or layer.training or torch.is_grad_enabled())
+        and args[0].numel() < min_elements
+        # A frozen layer's own code is slower at any size.
+        and run is normalize.plain
+    ):
+        return forward(layer, *args)
     (input,) = *args, *kwargs.values()
     if has_act:
         return normalize.with_act(run, layer, input, residual, mask)
     return run(layer, input, residual, mask, IDENTITY)
 
 
-def _steps_aside(input: Any) -> bool:
+def _steps_aside(input: Any, run: object) -> bool:
     """Whether a tracer or a transform should see the layer's own code."""
     if type(input) not in PLAIN_TYPES or input is None:
         return True
     if is_dynamo_compiling():
         return _private.is_traced_for_a_transform()
     # After a graph break, Dynamo would compile our frames, once for each shape in the model.
-    return bool(_private.dynamo_callback()) or _private.needs_stock()
+    if _private.dynamo_callback():
+        return True
+    # The others' own code calls `functional.batch_norm`, as ours will if PyTorch must see it.
+    return run is normalize.frozen and _private.needs_stock()
 
 
 for _function in (_forward, _steps_aside):

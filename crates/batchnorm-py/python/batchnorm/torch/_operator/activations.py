@@ -75,6 +75,8 @@ OF_FUNCTION: dict[str, Callable[..., Activation | None]] = {
     "leaky_relu": _leaky_relu,
 }
 
+_PLAIN = {name: Activation(name) for name in NAMES}
+
 # Each module's function, and the attributes that it passes to it.
 _MODULES = {
     nn.GELU: ("gelu", "approximate"),
@@ -96,4 +98,6 @@ def of_module(module: nn.Module) -> Activation | None:
     spelling = _MODULES.get(type(module))
     if spelling is None:
         return None
+    if len(spelling) == 1:
+        return _PLAIN[spelling[0]]
     return OF_FUNCTION[spelling[0]](*[getattr(module, it) for it in spelling[1:]])

@@ -22,11 +22,19 @@ _INPUTS = 4
 
 def run(inputs: Inputs, options: Options) -> Tensor:
     """Traces a call. The operator is pure, so the running update is copied back here."""
-    y, _, *updated = _forward(*inputs, *options[:-1])
+    input, weight, bias, residual = inputs
+    layout = _format(input)
+    if input.dim() == 4 and input.is_cpu:
+        # Inductor runs convolutions channels-last there, and gives an operator the layout that it
+        # was traced with. So it removes these copies, where it would otherwise add some.
+        input = input.contiguous(memory_format=torch.channels_last)
+        if residual is not None:
+            residual = residual.contiguous(memory_format=torch.channels_last)
+    y, _, *updated = _forward(input, weight, bias, residual, *options[:-1])
     with torch.no_grad():
         for name, value in zip(_updated(options), updated, strict=True):
             getattr(options, name).copy_(value)
-    return y
+    return y.contiguous(memory_format=layout)
 
 
 def unflatten(arguments: tuple[Any, ...]) -> tuple[Inputs, Options]:
@@ -113,7 +121,8 @@ def _differentiate(ctx: Any, gradients: list[Tensor]) -> tuple[Tensor | None, ..
     y, statistics, mean, variance, mask, *inputs = ctx.saved_tensors
     options = ctx.options._replace(running_mean=mean, running_var=variance, mask=mask)[:-1]
     wanted = [bool(asked) for asked in ctx.needs_input_grad[:_INPUTS]]
-    found = iter(_backward(gradients[0], y, statistics, wanted, *inputs, *options))
+    dy = gradients[0].contiguous(memory_format=_format(inputs[0]))
+    found = iter(_backward(dy, y, statistics, wanted, *inputs, *options))
     return *(next(found) if asked else None for asked in wanted), *(None for _ in options)
 
 

@@ -154,14 +154,14 @@ def fits_a_graph(input: Tensor) -> bool:
 def _beats_inductor(input: Tensor, options: Options) -> bool:
     """Whether `torch.compile` is better off with our operator than with PyTorch's.
 
-    With given statistics Inductor folds a layer into its neighbours, and on a GPU its kernels are
-    faster than a layer of ours that has not been fused.
+    With given statistics Inductor folds a layer into its neighbours. In training it merges a layer
+    with the activation that follows, so ours must have one too, and on a GPU that only ties.
     """
     if _private.is_traced_for_a_transform() or not fits_a_graph(input):
         return False
     if options.backend is not None or cuda.stock_would_wait(options):
         return True
-    return options.training and input.device.type == "cpu"
+    return options.training and options.activation is not None and input.device.type == "cpu"
 
 
 @torch.compiler.allow_in_graph

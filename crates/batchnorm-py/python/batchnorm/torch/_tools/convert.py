@@ -6,10 +6,16 @@ from torch import nn
 
 from .. import _private
 from .._graph import fold as folding
-from .._graph.capture import Folded, Fused
+from .._graph.capture import Folded, Fused, is_large
 from .._layers.activated import Activated
 from .._layers.attach import Attachment, attach, detach
-from .._layers.converted import Forward, is_batch_norm, kind_of, report_left_alone
+from .._layers.converted import (
+    Forward,
+    ForwardInLargeModel,
+    is_batch_norm,
+    kind_of,
+    report_left_alone,
+)
 from .._layers.modules import Layer, is_ours
 from .._layers.sync import SyncBatchNorm
 
@@ -32,9 +38,10 @@ def convert(model: Model, *, fuse: bool = False) -> Model:
         fuse: also fuse each layer with the add and the activation that follow it. The first calls
             then take seconds, while TorchDynamo captures the model's graphs.
     """
+    forward = ForwardInLargeModel if is_large(model) else Forward
     for name, module in model.named_modules():
         if "forward" not in vars(module) and kind_of(module):
-            attach(module, "forward", Forward)
+            attach(module, "forward", forward)
         elif is_batch_norm(module) and not is_ours(module):
             report_left_alone(name, module)
     if fuse:

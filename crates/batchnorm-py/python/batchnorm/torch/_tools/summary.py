@@ -4,6 +4,7 @@ from typing import Any, NamedTuple
 
 import torch
 from torch import nn
+from torch.nn.parameter import is_lazy
 
 from .. import _private
 from .._graph import fold
@@ -55,7 +56,7 @@ def summary(model: nn.Module, /, *args: Any, **kwargs: Any) -> Summary:
             steps, runs_on = (None, None), "nothing" if remark == fold.REMARK else "PyTorch"
         calls.setdefault(name, []).append((tuple(filter(None, steps)), runs_on, remark))
 
-    buffers = [(it, it.clone()) for it in model.buffers()]
+    buffers = [(it, it.clone()) for it in model.buffers() if not is_lazy(it)]
     gpus = {it.get_device() for it in model.parameters() if it.is_cuda}
     token = dispatch.observer.set(observe)
     try:
@@ -83,7 +84,7 @@ def _unseen(layer: nn.Module) -> tuple[str, str]:
     if isinstance(layer, SyncBatchNorm) and layer.training and layer.peers() is not None:
         return "all ranks", "it is synchronised"
     if is_ours(layer):
-        return "-", "it was not called, or a tracer, a mode or a subclass of Tensor took the call"
+        return "PyTorch", "it was not called, or its input is too small or is not a plain tensor"
     return "PyTorch", "it is not converted"
 
 
