@@ -92,7 +92,13 @@ fn the_copy_of_a_library_that_the_process_has_is_used_and_never_mixed_with_anoth
     library(systems.path(), "libcuda.so.1", &driver(11_000));
 
     let main = hosts.path().join("libcudnn.so.9");
-    let said = child(&[("HOSTS_CUDNN", &main), ("LD_LIBRARY_PATH", systems.path())]);
+    // The test itself may need what is already on the path.
+    let inherited = std::env::var_os("LD_LIBRARY_PATH");
+    let folders = [systems.path().to_owned()]
+        .into_iter()
+        .chain(inherited.iter().flat_map(std::env::split_paths));
+    let path = std::env::join_paths(folders).unwrap();
+    let said = child(&[("HOSTS_CUDNN", &main), ("LD_LIBRARY_PATH", path.as_ref())]);
     let mapped =
         |folder: &Path, name: &str| said.contains(&format!("{}\n", folder.join(name).display()));
     assert!(said.contains("for CUDA 11") && !mapped(systems.path(), "libcuda.so"), "{said}");
