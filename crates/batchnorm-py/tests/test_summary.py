@@ -55,3 +55,13 @@ def test_check_finds_wrong_results(monkeypatch, capsys, fault):
     monkeypatch.setattr(check, "batch_norm", lambda *a, **k: bn.batch_norm(*a, **k) * (1 + fault))
     assert __main__.main() == bool(fault)
     assert capsys.readouterr().out.count("WRONG,") == (12 if fault else 0)
+
+
+def test_a_buffer_that_the_call_replaces_is_put_back(x):
+    def body(m, x):
+        m.other.running_mean = m.other.running_mean + 1
+        return m.bn(x)
+
+    ours, stock = pair(body)
+    bn.summary(ours, x)
+    assert_close(ours.state_dict(), stock.state_dict())

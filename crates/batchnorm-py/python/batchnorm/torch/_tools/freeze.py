@@ -9,6 +9,9 @@ from .._layers.converted import is_batch_norm
 
 Model = TypeVar("Model", bound=nn.Module)
 
+# A frozen layer's attribute with the names of the parameters whose gradients `freeze` stopped.
+_STOPPED = "_stopped_by_freeze"
+
 
 def freeze(model: Model, *, parameters: bool = True) -> Model:
     """Keeps the model's batch norms in evaluation mode, even through `model.train()`.
@@ -22,8 +25,10 @@ def freeze(model: Model, *, parameters: bool = True) -> Model:
     for layer in filter(is_batch_norm, model.modules()):
         attach(layer, "train", _Frozen)
         layer.train(False)
-        for parameter in layer.parameters(recurse=False) if parameters else ():
-            parameter.requires_grad_(False)
+        for name, parameter in layer.named_parameters(recurse=False):
+            if parameters and parameter.requires_grad:
+                parameter.requires_grad_(False)
+                vars(layer)[_STOPPED] = (*vars(layer).get(_STOPPED, ()), name)
     return model
 
 
@@ -32,8 +37,8 @@ def unfreeze(model: Model) -> Model:
     for layer in model.modules():
         if kind_at(layer, "train") is _Frozen:
             detach(layer, _Frozen)
-            for parameter in layer.parameters(recurse=False):
-                parameter.requires_grad_(True)
+            for name in vars(layer).pop(_STOPPED, ()):
+                getattr(layer, name).requires_grad_(True)
             layer.train(model.training)
     return model
 

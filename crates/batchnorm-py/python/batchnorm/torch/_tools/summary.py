@@ -56,7 +56,12 @@ def summary(model: nn.Module, /, *args: Any, **kwargs: Any) -> Summary:
             steps, runs_on = (None, None), "nothing" if remark == fold.REMARK else "PyTorch"
         calls.setdefault(name, []).append((tuple(filter(None, steps)), runs_on, remark))
 
-    buffers = [(it, it.clone()) for it in model.buffers() if not is_lazy(it)]
+    buffers = [
+        (module, key, it, it.clone())
+        for module in model.modules()
+        for key, it in module.named_buffers(recurse=False)
+        if not is_lazy(it)
+    ]
     gpus = {it.get_device() for it in model.parameters() if it.is_cuda}
     token = dispatch.observer.set(observe)
     try:
@@ -64,8 +69,9 @@ def summary(model: nn.Module, /, *args: Any, **kwargs: Any) -> Summary:
             model(*args, **kwargs)
     finally:
         dispatch.observer.reset(token)
-        for buffer, before in buffers:
+        for module, key, buffer, before in buffers:
             buffer.data.copy_(before)
+            setattr(module, key, buffer)
 
     rows = Summary()
     for name, seen in calls.items():
