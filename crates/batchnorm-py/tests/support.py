@@ -77,6 +77,11 @@ def residual(m, x):
     return m.act(y)
 
 
+def assert_positive(x):
+    """A plain `assert`, which pytest would rewrite in a file of tests."""
+    assert (x > 0).all(), "not positive"
+
+
 def pair(body, convert=lambda it: bn.convert(it, fuse=True)):
     """A converted `Block` and a stock one, in f64."""
     stock = randomized(Block(body).double())

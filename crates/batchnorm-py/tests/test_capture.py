@@ -2,6 +2,7 @@
 
 import contextlib
 import copy
+import functools
 import gc
 import logging
 import random
@@ -15,7 +16,7 @@ import numpy
 import pytest
 import torch
 from batchnorm.torch._graph import capture
-from support import Block, assert_same_steps, pair, residual, step, unfused
+from support import Block, assert_positive, assert_same_steps, pair, residual, step, unfused
 from torch import nn
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -57,6 +58,18 @@ def test_random_numbers_are_those_of_the_stock_model(x, draw):
     assert_close(*results)
 
 
+@pytest.mark.parametrize(
+    "make", [lambda: random.Random(1).random, lambda: functools.cache(lambda: torch.rand(()))]
+)
+def test_a_function_with_a_state_of_its_own(x, make):
+    results = []
+    for block in pair(lambda m, x: residual(m, x) * m.draw()):
+        torch.manual_seed(1)
+        block.draw = make()
+        results.append([block(x), block(x), block.draw()])
+    assert_close(*results)
+
+
 @pytest.mark.parametrize("kind", [KeyboardInterrupt, KeyError])
 def test_an_exception_keeps_its_type_and_leaves_what_stock_leaves(x, kind):
     def body(m, x):
@@ -73,6 +86,47 @@ def test_an_exception_keeps_its_type_and_leaves_what_stock_leaves(x, kind):
         block.flag = False
     assert_same_steps(*blocks, x)
     assert unfused(blocks[0], x) == 0
+
+
+def out_of_range(m, x):
+    return m.act(m.bn(x) + x[torch.tensor([0, 1, 9])])
+
+
+def caught(m, x):
+    try:
+        return out_of_range(m, x)
+    except IndexError:
+        raise KeyError from None
+
+
+def under_autocast(m, x):
+    with torch.autocast("cpu"):
+        return out_of_range(m, x)
+
+
+def asserted(m, x):
+    assert_positive(x)
+    return m.act(m.bn(x))
+
+
+@pytest.mark.parametrize(
+    ("body", "kind"),
+    [
+        (out_of_range, IndexError),
+        (caught, KeyError),
+        (under_autocast, IndexError),
+        (torch.no_grad()(out_of_range), IndexError),
+        (asserted, AssertionError),
+    ],
+)
+def test_an_error_that_depends_on_values_is_handled_as_in_python(x, body, kind):
+    blocks = pair(body)
+    for block in blocks:
+        with pytest.raises(kind):
+            block(x)
+        assert torch.is_grad_enabled()
+        assert not torch.is_autocast_enabled("cpu")
+    assert_close(*(block.state_dict() for block in blocks))
 
 
 def test_a_bad_input_gets_the_stock_error_and_does_not_end_fusion(x):

@@ -71,12 +71,23 @@ def test_bodies(name, x):
     assert merged(blocks[0], x) == expected
 
 
+def fused_optimizer(m, x):
+    m.conv.weight.grad = torch.ones_like(m.conv.weight)
+    torch.optim.Adam([m.conv.weight], 0.1, fused=True).step()
+
+
 CHANGES = {
     "load": lambda m, x: m.load_state_dict({k: 2 * v for k, v in m.state_dict().items()}),
     "new tensor": lambda m, x: setattr(m.bn, "running_var", m.bn.running_var + 1),
     "new data": lambda m, x: [setattr(m.conv.weight, "data", m.conv.weight * 2) for _ in range(2)],
     "statistics": lambda m, x: (m.train()(x), m.eval()),
-    "through data": lambda m, x: (m.conv.weight.data.mul_(2), m.is_ours and bn.fold(m)),
+    "statistics of one call": lambda m, x: nn.functional.batch_norm(
+        x, m.bn.running_mean, m.bn.running_var, training=True
+    ),
+    "weight's data": lambda m, x: m.conv.weight.data.mul_(2),
+    "shift's data": lambda m, x: m.bn.bias.data[3].add_(1),
+    "transposed": lambda m, x: setattr(m.conv.weight, "data", m.conv.weight.data.transpose(0, 1)),
+    "fused optimizer": fused_optimizer,
 }
 
 
@@ -85,11 +96,24 @@ CHANGES = {
 def test_a_merge_follows_the_weights(name, x):
     blocks = pair(residual, bn.fold)
     for block in blocks:
-        block.is_ours = block is blocks[0]
         block.eval()(x)
         CHANGES[name](block, x)
     assert_close(*(block(x) for block in blocks))
     assert merged(blocks[0], x)[0]
+
+
+@torch.inference_mode()
+def test_a_large_weight_that_has_no_version():
+    stock, x = nn.Sequential(nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32)), torch.randn(1, 32, 3, 3)
+    ours = bn.fold(copy.deepcopy(stock.eval()))
+    for model in (ours, stock):
+        model(x)
+        model[0].weight[7] = 0
+    assert_close(ours(x), stock(x))
+    for model in (ours, stock):
+        model[0].weight[0, 0, 0, 1] = 1
+    assert_close(bn.fold(ours)(x), stock(x))
+    assert merged(ours, x) == [True]
 
 
 def test_a_folded_model_still_trains(x):

@@ -124,6 +124,7 @@ BODIES = {
     "mode changed meanwhile": (mode_changed_meanwhile, 1),
     "looks at the output": (looks_at_the_output, 1),
     "statistics read meanwhile": (statistics_read_meanwhile, 2),
+    "counter read meanwhile": (lambda m, x: m.act(m.bn(x) + x * m.bn.num_batches_tracked), 2),
     "residual changed meanwhile": (residual_changed_meanwhile, 2),
     "residual changed later": (residual_changed_later, 1),
     "output changed later": (lambda m, x: functional.relu6(m.bn(x) + x).mul_(2), 1),

@@ -10,6 +10,7 @@ import sys
 import types
 import warnings
 from collections.abc import Callable, Iterator
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -42,12 +43,16 @@ BatchNormBase: Any = nn.BatchNorm2d.__base__
 # Attributes of a module that other files replace on an instance.
 COMPILED_CALL, REPLICATE = "_compiled_call_impl", "_replicate_for_data_parallel"
 
+# Dynamo traces Python of its own in the place of some built-in functions.
+DYNAMO_FOLDER = Path(nn.__file__).parents[1] / "_dynamo"
+
 _HOOKS = "_forward_pre_hooks", "_forward_hooks", "_backward_pre_hooks", "_backward_hooks"
 
 # While Dynamo compiles for us. It must take what Python would do or give up, and never count.
 _CAPTURE_SETTINGS = {
     "accumulated_recompile_limit": sys.maxsize,
     "recompile_limit": sys.maxsize,
+    "rewrite_assert_with_torch_assert": False,
     "side_effect_replay_policy": "error",
     "skip_nnmodule_hook_guards": False,
     "specialize_float": True,
@@ -64,6 +69,7 @@ is_jit_tracing = _find("torch:_C._is_tracing")
 run_only = _find("torch._dynamo:run")
 skip_code = _find("torch._dynamo.eval_frame:skip_code")
 suggest_memory_format = _find("torch._prims_common:suggest_memory_format")
+traced_code = _find("torch._guards:TracingContext.get_traced_code")
 without_function_modes = _find("torch:_C.DisableTorchFunction")
 _compile_lock = _find("torch._dynamo.convert_frame:compile_lock")
 _DeviceContext = _find("torch.utils._device:DeviceContext")
@@ -72,6 +78,7 @@ _dynamo_config = _find("torch._dynamo:config")
 _forward_ad, _every_module = torch.autograd.forward_ad, nn.modules.module
 _function_modes = _find("torch.overrides:_get_current_function_mode_stack")
 _HigherOrderOperator = _find("torch._ops:HigherOrderOperator")
+_current_translator = _find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
 _Inductor = _find("torch:_TorchCompileInductorWrapper")
 _saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
 _stock_function = functional.batch_norm
@@ -222,6 +229,12 @@ def capture_settings() -> Iterator[None]:
 def is_higher_order(target: object) -> bool:
     """Whether a node runs a graph of its own, traced from a checkpoint or an autograd function."""
     return isinstance(target, _HigherOrderOperator)
+
+
+def has_traced_hidden_state() -> bool:
+    """Whether the graph being compiled draws Python's random numbers, or looks past a cache."""
+    output = _current_translator().output
+    return bool(output.random_calls) or any(".__wrapped__" in it.name for it in output.guards)
 
 
 def inductor(mode: str | None, options: dict[str, Any] | None) -> Callable[..., Any]:

@@ -5,14 +5,15 @@ then try for themselves. So none of the user's functions is split at a graph bre
 in Dynamo's caches, and since compiling runs nothing, giving up is always safe.
 """
 
+import dis
 import itertools
-import random
 import sys
 import threading
 import types
 import weakref
 from collections.abc import Callable
 from contextvars import ContextVar
+from pathlib import Path
 from typing import Any
 
 import torch
@@ -32,6 +33,9 @@ MAX_GRAPHS = 16
 # Before each call, Dynamo checks that the module has not changed, at about 4 µs a submodule.
 # In inference, fusing saves less than that on a large module with a small input.
 LARGE_MODULES, SMALL_ELEMENTS = 64, 1 << 19
+
+# The `try` statements in these folders guard no operator that a graph can hold.
+_TRUSTED = Path(__file__).parents[1], Path(nn.__file__).parent, _private.DYNAMO_FOLDER
 
 _MISS = object()
 _numbers = itertools.count()
@@ -61,8 +65,7 @@ class _Graphs:
     def add(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """Compiles a graph for this call. Returns why not, if that fails."""
         with _private.capture_settings():
-            # A compiled frame draws Python's random numbers before its graph runs.
-            _compiling.now, state = True, random.getstate()
+            _compiling.now = True
             try:
                 self._compile(module, args, kwargs)
             except _Compiled:
@@ -71,7 +74,6 @@ class _Graphs:
                 return str(cause).strip().partition("\n")[0] or type(cause).__name__
             finally:
                 _compiling.now = False
-                random.setstate(state)
         return "Dynamo is turned off"
 
 
@@ -82,6 +84,11 @@ def _fuse(module: fx.GraphModule, _: object) -> Callable[..., Any]:
     # Dynamo would have traced backward too, in the state that the program had during forward.
     if any(_private.is_higher_order(node.target) for node in module.graph.nodes):
         raise NotImplementedError("it has a checkpoint or an autograd function of its own")
+    # A graph has no handlers, so an operator's error would skip `except`, `finally` and `__exit__`.
+    for code in filter(_has_handler, _private.traced_code()):
+        raise NotImplementedError(f"{code.co_qualname} has a `try` or a `with` statement")
+    if _private.has_traced_hidden_state():
+        raise NotImplementedError("it uses Python's random numbers or a cached function")
     fuse.for_eager(module.graph)
     module.recompile()
 
@@ -91,6 +98,12 @@ def _fuse(module: fx.GraphModule, _: object) -> Callable[..., Any]:
         return module.forward(*inputs)
 
     return run
+
+
+def _has_handler(code: types.CodeType) -> bool:
+    if not code.co_exceptiontable or any(map(Path(code.co_filename).is_relative_to, _TRUSTED)):
+        return False
+    return any(it.opname == "PUSH_EXC_INFO" for it in dis.get_instructions(code))
 
 
 def _fold(module: fx.GraphModule, example_inputs: object) -> Callable[..., Any]:

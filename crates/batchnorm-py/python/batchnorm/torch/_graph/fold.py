@@ -2,7 +2,7 @@
 
 import operator
 import weakref
-from typing import Any
+from typing import Any, NamedTuple
 
 import torch
 from torch import Tensor, fx
@@ -20,8 +20,21 @@ _LAYERS = {"linear", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for r
 # Where `groups` is among the arguments of a transposed convolution.
 _GROUPS = 6
 
-# By the identities of a running mean and a layer's weight: what was merged, and the result.
-_merges: dict[tuple[int, int], tuple[object, tuple[Tensor, Tensor], object]] = {}
+# About how many of a layer's weights each call compares. To read all would cost what folding saves.
+_SAMPLES = 256
+
+
+class _Merge(NamedTuple):
+    """A merged weight and bias, and what they were made from."""
+
+    state: object
+    values: list[Tensor]
+    result: tuple[Tensor, Tensor]
+    watches: object
+
+
+# By the identities of a running mean and a layer's weight.
+_merges: dict[tuple[int, int], _Merge] = {}
 
 
 def fold(graph: fx.Graph) -> None:
@@ -39,6 +52,9 @@ def fold(graph: fx.Graph) -> None:
         tensors = (*layer.args[1:3], scale, shift, options.running_mean, options.running_var)
         # A weight that the graph computes, as under weight norm, could differ on each call.
         if not all(it is None or _is_stored(it) for it in tensors) or value(node).requires_grad:
+            continue
+        # On a GPU, each look for changed values would wait for the device.
+        if not value(node).is_cpu:
             continue
         # Otherwise axis 1 is not that of the layer's outputs.
         if value(layer).dim() != value(tensors[0]).dim() or not nodes.can_move(layer, node):
@@ -72,14 +88,26 @@ def _merged(eps: float, groups: int | None, *tensors: Any) -> tuple[Tensor, Tens
     if (observe := dispatch.observer.get()) is not None:
         options = Options(mean, variance, None, False, 0.0, eps)
         observe((weight, scale, shift, None), options, False, REMARK)
-    state = eps, groups, [(it.data_ptr(), _private.version(it)) for it in tensors if it is not None]
+    present = [it for it in tensors if it is not None]
+    marks = [(it.data_ptr(), _private.version(it)) for it in present]
+    state = eps, groups, marks, weight.shape, weight.stride()
+    # No version counts writes by training or fused optimizers, to `.data`, or in inference mode.
+    values = [_sample(weight), *present[1:]]
     found = _merges.get(key := (id(mean), id(weight)))
-    if found is None or found[0] != state:
+    if found is None or found.state != state or not all(map(torch.equal, found.values, values)):
         # While a storage lives, no other can have its address. Once one is freed, so is the merge.
-        storages = (it.untyped_storage() for it in tensors if it is not None)
+        storages = (it.untyped_storage() for it in present)
         watches = [weakref.ref(it, lambda _: _merges.pop(key, None)) for it in storages]
-        found = _merges[key] = state, _merge(eps, groups, *tensors), watches
-    return found[1]
+        copies = [it.clone() for it in values]
+        found = _merges[key] = _Merge(state, copies, _merge(eps, groups, *tensors), watches)
+    return found.result
+
+
+def _sample(weight: Tensor) -> Tensor:
+    """Evenly spaced values. The step is no multiple of 2 or 3, so it meets all of a kernel."""
+    last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True))
+    step = max(last, 0) // (6 * _SAMPLES) * 6 + 1
+    return weight.as_strided((min(last // step + 1, weight.numel()),), (step,))
 
 
 @torch.inference_mode(False)

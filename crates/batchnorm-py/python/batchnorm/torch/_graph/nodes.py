@@ -84,13 +84,17 @@ def can_move(node: fx.Node, to: fx.Node) -> bool:
 
     Each node between them must be one of PyTorch's functions that returns a tensor and writes to
     none. That leaves out whatever switches autograd or autocast. Nor may it share the running
-    statistics, which batch norm and instance norm write to in spite of their names.
+    statistics, which batch norm and instance norm write to in spite of their names. Nor may it
+    read integers, which could be the layer's counter, or indices that make it raise.
     """
     call = as_batch_norm(node)
     state = [it for it in (call[1][:3] if call else ()) if it is not None]
     for other in between(node, to):
         called = name(other)
         if not called or called[0] == "_" or value(other) is None or is_in_place(other):
+            return False
+        tensors = (value(it) for it in other.all_input_nodes)
+        if any(it is not None and it.dtype in (torch.int32, torch.int64) for it in tensors):
             return False
         if any(shares_memory(it, own) for it in other.all_input_nodes for own in state):
             return False

@@ -1,6 +1,6 @@
 """Changes how an existing model runs, and changes it back."""
 
-from typing import Any, TypeVar
+from typing import TypeVar
 
 from torch import nn
 
@@ -8,7 +8,7 @@ from .. import _private
 from .._graph import fold as folding
 from .._graph.capture import Folded, Fused, is_large
 from .._layers.activated import Activated
-from .._layers.attach import Attachment, attach, detach
+from .._layers.attach import attach, detach
 from .._layers.converted import (
     Forward,
     ForwardInLargeModel,
@@ -53,15 +53,13 @@ def fold(model: Model) -> Model:
     """Converts the model with `fuse=True`, merges batch norms into weights, and returns it.
 
     A batch norm in evaluation mode is merged into the convolution or linear layer before it, in
-    calls that record no gradients. The merged weights are kept beside the model's own, which do not
-    change, and are made again when those do. Call this again after writing to a tensor's `.data`,
-    which PyTorch does not keep track of.
+    calls on the CPU that record no gradients. The merged weights are kept beside the model's own,
+    which do not change, and are made again when those do. Call this again after changing only a
+    small part of a convolution's or linear layer's weight through `.data` or in inference mode.
     """
     _capture(convert(model), Folded)
     for layer in filter(is_batch_norm, model.modules()):
         folding.forget(layer)
-        if "train" not in vars(layer):
-            attach(layer, "train", _Train)
     return model
 
 
@@ -69,7 +67,7 @@ def revert(model: Model) -> Model:
     """Undoes `convert`, `fold` and our `convert_sync_batchnorm` in place, and returns the model."""
     own = {it.norm for it in model.modules() if isinstance(it, Activated)}
     for module in model.modules():
-        for kind in (Forward, Fused, _Train):
+        for kind in (Forward, Fused):
             detach(module, kind)
         if isinstance(module, SyncBatchNorm):
             module.revert()
@@ -90,13 +88,3 @@ def _capture(module: nn.Module, kind: type[Fused]) -> int:
     if depth <= _REACH and is_free and _private.IS_COMPLETE:
         attach(module, _private.COMPILED_CALL, kind)
     return depth
-
-
-class _Train(Attachment):
-    """Training writes to the running statistics without a trace, so a new mode ends a merge."""
-
-    def __call__(self, mode: bool = True) -> Any:
-        layer = self.module()
-        if mode != layer.training:
-            folding.forget(layer)
-        return type(layer).train(layer, mode)
