@@ -9,7 +9,8 @@ use crate::simd::{Float, Mask, Math, Rounding, Vector};
 
 // Both constants shape the order of additions, so they must not depend on the machine.
 
-/// Rows that are summed in registers. More rows load the sums less often, and read more streams at once.
+/// Rows that are summed in registers. More rows load the sums less often, and read more streams at
+/// once. One row at a time reads in memory order, but is no faster and rounds more.
 pub(crate) const ROW_UNROLL: usize = 8;
 
 /// Rows that are summed before they are merged in f64. More are merged less often, and round more.

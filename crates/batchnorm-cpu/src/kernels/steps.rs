@@ -9,8 +9,8 @@ use super::activations::{Formula, on_unit_slope};
 use super::tile::{Centering, Coefficients};
 use crate::simd::{Float, Math, Vector, two_to};
 
-/// Whether `dx_slope` and `dx_offset` for this data hold `y_scale` already. That saves an instruction, which
-/// only half types feel, and makes `g` and its mean cancel less exactly, which only they hide.
+/// Whether `dx_slope` and `dx_offset` for this data hold `y_scale` already. That saves an instruction,
+/// which only half types feel, and makes `g` and its mean cancel less exactly, which only they hide.
 pub(crate) const fn dx_holds_y_scale(data: DType) -> bool {
     is_bound_by_arithmetic(data)
 }

@@ -154,7 +154,8 @@ impl<'a> TypicalTile<'a> {
         if sequential { near } else { rows_ahead(run, 1) }
     }
 
-    /// Whether an output should go past the caches: its runs must be long enough to gain.
+    /// Whether an output should go past the caches: its runs must be long enough to gain. They are not
+    /// cut to align them, because the ReLU mask needs backward to cut the same vectors.
     fn streams(&self, tensor: Arg) -> bool {
         let run = self.adjacent_in_row(tensor);
         let run = if self.tiling.strides(tensor).row == run { self.shape.rows * run } else { run };

@@ -23,12 +23,12 @@ const SMALL_COEFFICIENT: f64 = two_to(-122);
 pub(super) const TINY: f64 = two_to(-36);
 pub(super) const MAGNIFICATION: f64 = two_to(80);
 
-/// A center within this many deviations of zero need not be subtracted: the two
-/// roundings that it then multiplies stay under a fifth of the contract.
+/// A center within this many deviations of zero need not be subtracted: the two roundings that it
+/// then multiplies stay under a fifth of the contract.
 const SMALL_CENTER: f64 = 16.0;
 
-/// A view of some channels of a channel block. The mean is `center + remainder`, and the center is exact in
-/// the parameter type.
+/// Some channels of a channel block. The mean is `center + remainder`, and the center is exact in the
+/// parameter type.
 pub(crate) struct Channels<'a> {
     pub(crate) coefficients: Coefficients<&'a mut [f64]>,
     pub(crate) remainder: &'a mut [f64],
@@ -241,7 +241,8 @@ impl Channels<'_> {
             let factor = if dx_holds_y_scale(data) { y_scale[channel] } else { 1.0 };
             let slope = -moment * factor * self.inverse[channel];
             let constant = -mean * factor - self.remainder[channel] * slope;
-            // A coefficient may underflow beside a term that dwarfs what is lost.
+            // `dx` has terms of at least `size`, and of `floor` wherever `x` is. The slope may underflow
+            // as long as that floor dwarfs what is lost, which grows with the deviation.
             let (size, floor) =
                 ((mean * factor).abs() + (moment * factor).abs(), (mean * factor).abs());
             let slope_counts = floor * floor

@@ -13,7 +13,7 @@ use super::tuning::*;
 use crate::kernels::{Family, Step};
 use crate::threads::Order;
 
-/// Channels go through a pass in *channel blocks*: a block is reduced, and then written while it is cached.
+/// Channels go through a pass in *channel blocks*: each is summed, and then written while it is cached.
 #[derive(Clone, Debug)]
 pub(crate) struct Schedule {
     pub(crate) workers: usize,
@@ -27,7 +27,8 @@ pub(crate) struct Schedule {
     pub(crate) stream: bool,
     /// Whether each worker's share of all tensors is at most [`SMALL_SHARE_CACHES`] private caches.
     pub(crate) fits_privately: bool,
-    /// Whether writing a block prefetches the next, so that memory reads and writes at once.
+    /// Whether writing a block prefetches the next, so that memory reads and writes at once. While the
+    /// shared cache holds the tensors, overlapping the two gains nothing.
     pub(crate) prefetch_next_block: bool,
 }
 
@@ -246,7 +247,7 @@ impl Load<'_> {
         min_block * most_blocks.div_ceil(most_blocks.div_ceil(cached.max(busy)))
     }
 
-    /// The chunks are given, so only narrower tasks can be more.
+    /// The chunks are given, so the only way to more tasks is to narrow them.
     fn reducing(&self, block: usize, sharers: usize) -> Grid {
         let (tiling, parts) = (self.tiling, self.tiling.chunks);
         let imbalance = |&width: &usize| {
