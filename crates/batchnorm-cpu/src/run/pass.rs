@@ -93,10 +93,9 @@ impl<'a, 's, P: Param> ChannelBlock<'a, 's, P> {
         let channels = &mut self.scratch.channels.slice(0..self.real);
         // SAFETY: the channels are the block's, and none is written before it has been measured.
         let centering = unsafe { choose_pivots(context, self.channels.start, channels) };
-        // Moments on their own may later be used with any epsilon.
-        let least_epsilon = if problem.pass() == Pass::Moments { 0.0 } else { problem.epsilon() };
         let settle = |block: &mut Self, range| {
-            per_channel!(context, block, range, |it| it.settle_moments::<P>(count, least_epsilon))
+            per_channel!(context, block, range, |it| it
+                .settle_moments::<P>(count, problem.epsilon()))
         };
         let step = (&context.plan.moments, centering);
         self.sum(context, step, 0..self.channels.len(), MOMENT_REPEATS, &settle);

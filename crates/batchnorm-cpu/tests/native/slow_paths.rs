@@ -2,10 +2,10 @@
 
 use std::cell::Cell;
 
-use batchnorm_core::{Activation, Element, Format, Layout, bf16};
+use batchnorm_core::{Activation, Element, Format, Layout, Moments, Op, View, bf16};
 use batchnorm_cpu::{Native, Serial};
 
-use crate::step::{Inputs, Masking};
+use crate::step::{Inputs, Masking, run};
 
 thread_local! {
     static SLOW_CHANNELS: Cell<usize> = const { Cell::new(0) };
@@ -28,12 +28,16 @@ impl log::Log for Counter {
     fn flush(&self) {}
 }
 
+/// In a training step, and in the moments that synchronised and recalibrating calls take.
 fn slow_channels<T: Element>(inputs: &Inputs<T>) -> usize {
     // Only the first test to come here can set it.
     let _ = log::set_logger(&Counter);
     log::set_max_level(log::LevelFilter::Debug);
     SLOW_CHANNELS.set(0);
-    inputs.train(&Native::new().with_executor(Serial), Masking::None).unwrap();
+    let native = Native::new().with_executor(Serial);
+    inputs.train(&native, Masking::None).unwrap();
+    let mut moments = vec![Moments::default(); inputs.layout.channels()];
+    run(&native, Op::moments(View::new(&inputs.x, &inputs.layout).unwrap(), &mut moments)).unwrap();
     SLOW_CHANNELS.get()
 }
 
