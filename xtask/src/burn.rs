@@ -12,7 +12,7 @@ pub(crate) fn check(project: &Shell) -> Result<()> {
 }
 
 /// The docs build without the features that the tests add to burn, and so compile it again.
-pub(crate) fn check_fully(project: &Shell) -> Result<()> {
+pub(crate) fn check_docs(project: &Shell) -> Result<()> {
     let sh = shell(project)?;
     Ok(cmd!(sh, "cargo doc --no-deps").env("RUSTDOCFLAGS", "-D warnings").run()?)
 }

@@ -6,26 +6,16 @@ use xshell::{Shell, cmd};
 
 use crate::examples;
 
-/// It compiles oneDNN, which takes ten minutes or more.
-const SLOW: &str = "onednn-vendored";
-
-/// Checks every feature but the slow one.
 pub(crate) fn check(sh: &Shell) -> Result<()> {
     let mut features = facade_features(sh)?;
-    features.retain(|feature| feature != SLOW);
+    // It compiles oneDNN, and changes only how that is linked.
+    features.retain(|feature| feature != "onednn-vendored");
     let together = features.join(",");
-    let mut sets = [String::new()].into_iter().chain(features).chain([together]);
-    sets.try_for_each(|set| lint(sh, &["--features", &set]))
-}
-
-/// Checks the slow feature, in the profile that its tests have built oneDNN in.
-pub(crate) fn check_slow(sh: &Shell) -> Result<()> {
-    lint(sh, &["--release", "--features", SLOW])?;
-    lint(sh, &["--release", "--features", &facade_features(sh)?.join(",")])
-}
-
-fn lint(sh: &Shell, options: &[&str]) -> Result<()> {
-    Ok(cmd!(sh, "cargo clippy --locked --package batchnorm {options...} -- -D warnings").run()?)
+    for set in [String::new()].into_iter().chain(features).chain([together]) {
+        cmd!(sh, "cargo clippy --locked --package batchnorm --features {set} -- -D warnings")
+            .run()?;
+    }
+    Ok(())
 }
 
 /// Those that can be built on this machine.

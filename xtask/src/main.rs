@@ -25,15 +25,10 @@ use xshell::Shell;
 #[command(bin_name = "cargo xtask")]
 enum Command {
     Test(test::Test),
-    /// Checks the burn layer alone.
-    TestBurn,
-    /// Builds and runs the C and C++ examples against the installed library.
-    TestC,
     TestGpu(gpu::TestGpu),
     Bench(bench::Bench),
     BenchTorch(pytorch::Bench),
     InstallC(c::Install),
-    Machines(machines::Machines),
     Onednn(onednn::OneDnn),
     Outside(outside::Outside),
 }
@@ -44,13 +39,10 @@ fn main() -> anyhow::Result<()> {
     sh.change_dir(paths::workspace()?);
     match command {
         Command::Test(test) => test.run(&sh),
-        Command::TestBurn => burn::check(&sh),
-        Command::TestC => c::check(&sh),
         Command::TestGpu(test) => test.run(&sh),
         Command::Bench(bench) => bench.run(&sh),
         Command::BenchTorch(bench) => bench.run(&sh),
         Command::InstallC(install) => install.run(&sh),
-        Command::Machines(machines) => machines.run(&sh),
         Command::Onednn(onednn) => onednn.run(&sh),
         Command::Outside(outside) => outside.run(&sh),
     }

@@ -73,21 +73,20 @@ pub(crate) fn library_path(sh: &Shell) -> Result<OsString> {
     Ok(join_paths(onednn.into_iter().chain(others.iter().flat_map(split_paths)))?)
 }
 
-/// The checks of `cargo xtask test --full`. `selection` is how its tests were built.
-pub(crate) fn check_fully(sh: &Shell, selection: &[&str]) -> Result<()> {
-    check_bindings(sh)?;
-    check_leaks(sh, selection)?;
-
-    // The source build takes ten minutes or more, and each profile has its own.
+/// It compiles oneDNN, which takes ten minutes or more.
+pub(crate) fn check_source_build(sh: &Shell) -> Result<()> {
     sh.set_var("CMAKE", python::with(sh, &["cmake"])?.with_file_name("cmake"));
-    let vendored = &["--locked", "--release", "--features", "batchnorm/onednn-vendored"];
-    cmd!(sh, "cargo run {vendored...} --example quickstart")
-        .env("BATCHNORM_BACKEND", "onednn")
-        .run()?;
-    Ok(cmd!(sh, "cargo test {vendored...} --package batchnorm --package batchnorm-onednn --test onednn --test cache --test conformance").run()?)
+    // Both commands select the same packages and features, so that they share that build.
+    let packages = ["--package", "batchnorm", "--package", "batchnorm-onednn"];
+    let vendored = &[&packages[..], &["--locked", "--features=batchnorm/onednn-vendored"]].concat();
+    cmd!(sh, "cargo test {vendored...} --test onednn --test cache --test conformance").run()?;
+    cmd!(sh, "cargo build {vendored...} --example quickstart").run()?;
+    let quickstart = std::env::current_exe()?.with_file_name("examples/quickstart");
+    Ok(sh.cmd(quickstart).env("BATCHNORM_BACKEND", "onednn").run()?)
 }
 
-fn check_leaks(sh: &Shell, selection: &[&str]) -> Result<()> {
+/// `selection` is how the tests were built.
+pub(crate) fn check_leaks(sh: &Shell, selection: &[&str]) -> Result<()> {
     if !cfg!(target_os = "linux") {
         eprintln!("skipped the leak check: it needs Linux");
         return Ok(());
@@ -98,7 +97,7 @@ fn check_leaks(sh: &Shell, selection: &[&str]) -> Result<()> {
     Ok(cmd!(sh, "cargo test {selection...} --config {runner} --test growth").run()?)
 }
 
-fn check_bindings(sh: &Shell) -> Result<()> {
+pub(crate) fn check_bindings(sh: &Shell) -> Result<()> {
     let same = generate_bindings(sh)?.lines().eq(sh.read_file(BINDINGS)?.lines());
     ensure!(same, "{BINDINGS} has drifted: run `cargo xtask onednn bindings`");
     Ok(())

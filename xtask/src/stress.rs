@@ -1,4 +1,4 @@
-//! The parts of `cargo xtask test --full` that run ordinary tests for longer, or under valgrind.
+//! The checks that run ordinary tests for longer, or under valgrind.
 
 use anyhow::{Context, Result};
 use xshell::{Shell, cmd};
@@ -16,12 +16,16 @@ const LONG_RUNS: [(&str, &str, u32); 5] = [
 const VALGRIND_SAMPLE: &str = "16";
 
 /// `selection` is how the tests were built.
-pub(crate) fn check_fully(sh: &Shell, selection: &[&str]) -> Result<()> {
+pub(crate) fn fuzz(sh: &Shell, selection: &[&str]) -> Result<()> {
     for (target, filter, cases) in LONG_RUNS {
         cmd!(sh, "cargo test {selection...} --test {target} {filter} -- --nocapture")
             .env("BATCHNORM_CASES", cases.to_string())
             .run()?;
     }
+    Ok(())
+}
+
+pub(crate) fn valgrind(sh: &Shell, selection: &[&str]) -> Result<()> {
     if !cfg!(target_os = "linux") {
         eprintln!("skipped valgrind: it needs Linux");
         return Ok(());

@@ -1,5 +1,5 @@
 //! Shapes that never repeat. It is the one test of its process, because it watches that process's
-//! memory. `cargo xtask test --full` also runs it under LeakSanitizer.
+//! memory. `cargo xtask test onednn` also runs it under LeakSanitizer.
 
 #![cfg(target_os = "linux")]
 
