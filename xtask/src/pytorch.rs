@@ -15,17 +15,21 @@ const EXTENSION: &str = if cfg!(windows) { "_native.pyd" } else { "_native.abi3.
 /// Runs the quick tests. `selection` is what the Rust tests were built with, so that only the
 /// extension itself is left to compile.
 pub(crate) fn test(sh: &Shell, selection: &[&str]) -> Result<()> {
+    pytest(sh, selection, &python::with(sh, &[REQUIREMENTS])?, "not full")
+}
+
+/// Runs the slow tests.
+pub(crate) fn test_long(sh: &Shell, selection: &[&str]) -> Result<()> {
+    pytest(sh, selection, &python::with(sh, &[REQUIREMENTS, "transformers"])?, "full")
+}
+
+/// Runs the quick tests on the oldest PyTorch that we support.
+pub(crate) fn test_oldest(sh: &Shell, selection: &[&str]) -> Result<()> {
+    pytest(sh, selection, &python::apart(sh, "python-oldest", &["pytorch-oldest"])?, "not full")
+}
+
+fn pytest(sh: &Shell, selection: &[&str], python: &Path, marks: &str) -> Result<()> {
     cmd!(sh, "cargo build {selection...} --lib --tests --example emulator").run()?;
-    pytest(sh, &python::with(sh, &[REQUIREMENTS])?, "not full")
-}
-
-/// After [`test`], runs the slow tests, and the quick ones on the oldest PyTorch that we support.
-pub(crate) fn test_fully(sh: &Shell) -> Result<()> {
-    pytest(sh, &python::with(sh, &[REQUIREMENTS, "transformers"])?, "full")?;
-    pytest(sh, &python::apart(sh, "python-oldest", &["pytorch-oldest"])?, "not full")
-}
-
-fn pytest(sh: &Shell, python: &Path, marks: &str) -> Result<()> {
     let folder = assemble(sh, "debug")?;
     let emulator = folder.with_file_name("examples/libemulator.so");
     let pytest = cmd!(sh, "{python} -m pytest --quiet -m {marks} {PACKAGE}")

@@ -56,8 +56,10 @@ enum Part {
     OldestRust,
     /// Slow: lints for Windows, macOS and Arm.
     OtherSystems,
-    /// Slow: the Python package's long tests, and its quick ones on the oldest supported PyTorch.
+    /// Slow: the Python package's long tests.
     PytorchLong,
+    /// Slow: the Python package's quick tests on the oldest supported PyTorch.
+    OldestPytorch,
     /// Slow: `cargo xtask outside`.
     Outside,
     /// Slow: drift in oneDNN's bindings, and leaks in its backend.
@@ -110,7 +112,8 @@ impl Part {
             Self::Neon => machines::on_oldest_rust(sh, machines::test_neon),
             Self::OldestRust => machines::on_oldest_rust(sh, machines::test_host),
             Self::OtherSystems => machines::on_oldest_rust(sh, machines::lint_other_systems),
-            Self::PytorchLong => pytorch::test(sh, all).and_then(|()| pytorch::test_fully(sh)),
+            Self::PytorchLong => pytorch::test_long(sh, all),
+            Self::OldestPytorch => pytorch::test_oldest(sh, all),
             Self::Outside => outside::Outside::default().run(sh),
             Self::Onednn => onednn::check_bindings(sh).and_then(|()| onednn::check_leaks(sh, all)),
             Self::OnednnSource => onednn::check_source_build(sh),
