@@ -1,7 +1,7 @@
 //! What Python passes to a call, checked and put in the facade's terms.
 
 use batchnorm::memory::Scalar;
-use batchnorm::{Activation, DType, Device, Layout, Momentum, Op, Running, View};
+use batchnorm::{Activation, BufferMut, DType, Device, Layout, Momentum, Op, Running, View};
 use pyo3::prelude::*;
 use pyo3::pybacked::PyBackedStr;
 use pyo3::sync::PyOnceLock;
@@ -13,6 +13,10 @@ use crate::tensor::{Object, Output, Tensor};
 /// The tensors that have gradients: the input, the weight, the bias and the residual.
 pub(crate) type Inputs<'py> =
     (Object<'py>, Option<Object<'py>>, Option<Object<'py>>, Option<Object<'py>>);
+
+/// Whether nothing else can read a pass's first tensor, so that its result may go there.
+#[derive(Clone, Copy, Default, FromPyObject)]
+pub(crate) struct Spare(pub(crate) bool);
 
 /// The rest of a call: the Python class of the same name.
 #[derive(FromPyObject)]
@@ -68,7 +72,23 @@ impl<'py> Data<'py> {
         if tensor.dims.len() < 2 && tensor.dims.contains(&0) {
             return Err(Opaque::new_err(format!("{name} is empty and has no channel axis")));
         }
+        if !tensor.is_aligned() {
+            return Self::borrow(&object.getattr("data")?.call_method0("clone")?, name);
+        }
         Ok(Self { layout: tensor.layout()?, tensor, dtype })
+    }
+
+    /// It as an output, if it has that output's layout and is apart from the call's `others`.
+    pub(crate) fn recycle<'a>(
+        &self,
+        layout: &Layout,
+        others: impl Iterator<Item = &'a Tensor<'py>>,
+    ) -> Option<Output<'py>>
+    where
+        'py: 'a,
+    {
+        let others = others.filter(|other| !std::ptr::eq(*other, &self.tensor));
+        (self.layout == *layout).then(|| Output::claim(self.tensor.clone(), others).ok())?
     }
 
     pub(crate) fn view(&self) -> PyResult<View<'_>> {
@@ -91,7 +111,7 @@ impl<'py> Data<'py> {
     }
 
     /// Checks a per-channel tensor. Returns a copy if the facade cannot take it as it is: PyTorch
-    /// also allows strides, and half precision.
+    /// also allows strides, any address, and half precision.
     fn staged(&self, tensor: &Tensor<'py>) -> PyResult<Option<Output<'py>>> {
         let (name, channels, param) = (tensor.name, self.layout.channels(), self.dtype.param());
         if tensor.dims.iter().product::<usize>() != channels {
@@ -108,7 +128,7 @@ impl<'py> Data<'py> {
         if tensor.dims.len() != 1 {
             return Err(Opaque::new_err(format!("{name} is not a vector")));
         }
-        let usable = tensor.scalar == param.into() && tensor.is_contiguous();
+        let usable = tensor.scalar == param.into() && tensor.is_contiguous() && tensor.is_aligned();
         (!usable).then(|| tensor.packed(param.into())).transpose()
     }
 
@@ -177,19 +197,29 @@ impl<'py> Operands<'py> {
             .with(self.residual.as_ref().map(Data::view).transpose()?, Op::residual))
     }
 
-    fn tensors(&self) -> impl Iterator<Item = &Tensor<'py>> {
+    pub(crate) fn tensors(&self) -> impl Iterator<Item = &Tensor<'py>> {
         let data = [Some(&self.x), self.residual.as_ref()].into_iter().flatten();
         let others = [&self.weight, &self.bias, &self.mask].into_iter().flatten();
-        data.map(|data| &data.tensor).chain(others)
+        data.map(|data| &data.tensor).chain(others).chain(self.given.iter().flatten())
+    }
+}
+
+/// A tensor that a call updates, and perhaps a copy that the facade updates in its place.
+struct Updated<'py> {
+    own: Output<'py>,
+    staged: Option<Output<'py>>,
+}
+
+impl Updated<'_> {
+    fn buffer_mut(&mut self) -> BufferMut<'_> {
+        self.staged.as_mut().unwrap_or(&mut self.own).buffer_mut()
     }
 }
 
 /// The running statistics that a training call updates.
 pub(crate) struct Update<'py> {
-    statistics: [Output<'py>; 2],
-    /// The copies that the facade updates in their place.
-    staged: [Option<Output<'py>>; 2],
-    counter: Option<Output<'py>>,
+    statistics: [Updated<'py>; 2],
+    counter: Option<Updated<'py>>,
     momentum: Momentum,
 }
 
@@ -202,6 +232,8 @@ impl<'py> Update<'py> {
         let counter = counter.map(|it| Tensor::borrow(it, "num_batches_tracked")).transpose()?;
 
         let staged = [operands.x.staged(&mean)?, operands.x.staged(&variance)?];
+        let unaligned = counter.as_ref().filter(|it| !it.is_aligned());
+        let staged_counter = unaligned.map(|it| it.packed(it.scalar)).transpose()?;
         let mean = Output::claim(mean, operands.tensors())?;
         let variance = Output::claim(variance, operands.tensors().chain([&*mean]))?;
         let others = || operands.tensors().chain([&*mean, &*variance]);
@@ -211,14 +243,15 @@ impl<'py> Update<'py> {
             (None, Some(_)) => Momentum::Cumulative,
             (None, None) => return Err(error("momentum must be a number, got None")),
         };
-        Ok(Some(Self { statistics: [mean, variance], staged, counter, momentum }))
+        let [staged_mean, staged_variance] = staged;
+        let statistics = [(mean, staged_mean), (variance, staged_variance)]
+            .map(|(own, staged)| Updated { own, staged });
+        let counter = counter.map(|own| Updated { own, staged: staged_counter });
+        Ok(Some(Self { statistics, counter, momentum }))
     }
 
     pub(crate) fn running(&mut self) -> Running<'_> {
-        let ([mean, variance], [staged_mean, staged_variance]) =
-            (&mut self.statistics, &mut self.staged);
-        let mean = staged_mean.as_mut().unwrap_or(mean).buffer_mut();
-        let variance = staged_variance.as_mut().unwrap_or(variance).buffer_mut();
+        let [mean, variance] = self.statistics.each_mut().map(Updated::buffer_mut);
         let running = Running::new(mean, variance).momentum(self.momentum);
         match &mut self.counter {
             Some(counter) => running.batches(counter.buffer_mut()),
@@ -229,13 +262,13 @@ impl<'py> Update<'py> {
     /// Writes back what was staged, once the call has succeeded.
     pub(crate) fn finish(mut self) -> PyResult<()> {
         // PyTorch's layer tells autograd of the counter's change, though not of the statistics'.
-        if let Some(counter) = self.counter.as_ref().map(|it| &it.object) {
+        if let Some(counter) = self.counter.as_ref().map(|it| &it.own.object) {
             static INCREMENT: PyOnceLock<Py<PyAny>> = PyOnceLock::new();
             let increment =
                 INCREMENT.import(counter.py(), "torch.autograd.graph", "increment_version")?;
             increment.call1((counter,))?;
         }
-        let mut pairs = self.statistics.iter_mut().zip(&self.staged);
-        pairs.try_for_each(|(own, staged)| staged.as_ref().map_or(Ok(()), |it| own.copy_from(it)))
+        let mut all = self.statistics.iter_mut().chain(&mut self.counter);
+        all.try_for_each(|it| it.staged.as_ref().map_or(Ok(()), |copy| it.own.copy_from(copy)))
     }
 }

@@ -1,9 +1,9 @@
 //! The backward pass.
 
-use batchnorm::{ForwardRecord, GradSums, Layout, Op, SavedRef};
+use batchnorm::{Dy, ForwardRecord, GradSums, Layout, Op, SavedRef};
 use pyo3::prelude::*;
 
-use crate::arguments::{Data, Inputs, Operands, Options};
+use crate::arguments::{Data, Inputs, Operands, Options, Spare};
 use crate::error::{OrRaise, error};
 use crate::forward::{Record, Recorded};
 use crate::runner::Runner;
@@ -52,9 +52,10 @@ impl<'py> Backward<'py> {
         runner: &Runner,
         ranks: Option<&Ranks>,
         wanted: [bool; 4],
+        spare: Spare,
     ) -> PyResult<[Option<Output<'py>>; 4]> {
         let data = &self.operands.x;
-        let (x, dy, input) = (data.view()?, self.dy.view()?, &data.tensor);
+        let (x, input) = (data.view()?, &data.tensor);
         let planned;
         let recorded = match &self.record {
             Some(record) => Some(&record.get().0),
@@ -72,7 +73,14 @@ impl<'py> Backward<'py> {
             let new = || input.new_vector(self.layout.channels(), data.dtype.param());
             wanted[index].then(new).transpose()
         };
-        let mut gradients = [tensor(0)?, vector(1)?, vector(2)?, tensor(3)?];
+        let mut recycled =
+            (spare.0 && wanted[0] && ranks.is_none()).then(|| self.recycle_dy()).flatten();
+        let dx = if recycled.is_some() { None } else { tensor(0)? };
+        let dy = match &mut recycled {
+            Some(dy) => Dy::ReplaceWithDx(dy.view_mut(&self.layout)?),
+            None => Dy::Keep(self.dy.view()?),
+        };
+        let mut gradients = [dx, vector(1)?, vector(2)?, tensor(3)?];
         let [dx, dweight, dbias, dresidual] = gradients.each_mut().map(Option::as_mut);
         let (tensors, vectors) = ([dx, dresidual], [dweight, dbias]);
 
@@ -93,7 +101,7 @@ impl<'py> Backward<'py> {
                 group.get().run(group.py(), runner, op)?;
             }
             (_, Some(Recorded::Lent(record)), Some(moments), Some(Ranks::Device(group))) => {
-                let group = group.get();
+                let (group, dy) = (group.get(), self.dy.view()?);
                 let sums = group.gather::<GradSums>(data, |own| {
                     let op = Op::grad_sums(x, dy, moments.buffer(), own);
                     let op = self.complete(op, [None, None], vectors)?;
@@ -105,7 +113,15 @@ impl<'py> Backward<'py> {
             }
             _ => return Err(error("backward needs what the same forward call saved")),
         }
+        gradients[0] = gradients[0].take().or(recycled);
         Ok(gradients)
+    }
+
+    /// `dy` as the place for `dx`, if it can be.
+    fn recycle_dy(&self) -> Option<Output<'py>> {
+        let kept = [&self.statistics, &self.workspace].into_iter().flatten();
+        let others = self.operands.tensors().chain(self.y.iter().map(|y| &y.tensor)).chain(kept);
+        self.dy.recycle(&self.layout, others)
     }
 
     /// Adds the forward call's arguments, and the gradients that are wanted of this op.

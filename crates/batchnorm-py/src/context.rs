@@ -5,7 +5,7 @@ use std::ptr::NonNull;
 use batchnorm::{Buffer, BufferMut, DType, Device, Layout, Native, Op, View, ViewMut};
 use pyo3::prelude::*;
 
-use crate::arguments::{Inputs, Options};
+use crate::arguments::{Inputs, Options, Spare};
 use crate::backward::{Backward, Kept};
 use crate::error::OrRaise;
 use crate::forward::{Forward, Record};
@@ -29,8 +29,14 @@ impl Context {
     }
 
     /// Returns the output, and keeps nothing for backward.
-    fn forward<'py>(&self, inputs: Inputs<'py>, options: Options<'py>) -> PyResult<Object<'py>> {
-        let mut forward = Forward::new(&inputs, &options)?;
+    #[pyo3(signature = (inputs, options, spare = Spare::default()))]
+    fn forward<'py>(
+        &self,
+        inputs: Inputs<'py>,
+        options: Options<'py>,
+        spare: Spare,
+    ) -> PyResult<Object<'py>> {
+        let mut forward = Forward::new(&inputs, &options, spare)?;
         forward.run(&self.0)?;
         forward.finish()
     }
@@ -43,7 +49,7 @@ impl Context {
         options: Options<'py>,
         with_workspace: bool,
     ) -> PyResult<(Object<'py>, Option<Object<'py>>, Option<Object<'py>>, Option<Record>)> {
-        let mut forward = Forward::new(&inputs, &options)?;
+        let mut forward = Forward::new(&inputs, &options, Spare::default())?;
         let saved = match &options.group {
             Some(ranks) => forward.run_synchronized(&self.0, ranks)?,
             None if options.training => forward.run_saving(&self.0, with_workspace)?,
@@ -59,6 +65,7 @@ impl Context {
     }
 
     /// Returns the gradient of each of the inputs that is `wanted`.
+    #[pyo3(signature = (dy, inputs, options, kept, wanted, spare = Spare::default()))]
     fn backward<'py>(
         &self,
         dy: Object<'py>,
@@ -66,15 +73,16 @@ impl Context {
         options: Options<'py>,
         kept: Kept<'py>,
         wanted: [bool; 4],
+        spare: Spare,
     ) -> PyResult<[Option<Object<'py>>; 4]> {
         let backward = Backward::new(&dy, &inputs, &options, kept)?;
-        let gradients = backward.run(&self.0, options.group.as_ref(), wanted)?;
+        let gradients = backward.run(&self.0, options.group.as_ref(), wanted, spare)?;
         Ok(gradients.map(|it| it.map(Output::into_object)))
     }
 
     /// The name of the backend that runs this forward call.
     fn backend<'py>(&self, inputs: Inputs<'py>, options: Options<'py>) -> PyResult<&'static str> {
-        let mut forward = Forward::new(&inputs, &options)?;
+        let mut forward = Forward::new(&inputs, &options, Spare::default())?;
         Ok(self.0.plan(inputs.0.py(), &forward.op()?.0)?.backend())
     }
 

@@ -4,7 +4,7 @@ use batchnorm::memory::Scalar;
 use batchnorm::{ForwardRecord, Layout, Moments, Op, SavedArray, SavedMut};
 use pyo3::prelude::*;
 
-use crate::arguments::{Inputs, Operands, Options, Update};
+use crate::arguments::{Inputs, Operands, Options, Spare, Update};
 use crate::error::error;
 use crate::runner::Runner;
 use crate::sync::{DeviceGroup, Ranks};
@@ -46,10 +46,15 @@ pub(crate) struct Forward<'py> {
     update: Option<Update<'py>>,
     layout: Layout,
     y: Output<'py>,
+    is_in_place: bool,
 }
 
 impl<'py> Forward<'py> {
-    pub(crate) fn new(inputs: &Inputs<'py>, options: &Options<'py>) -> PyResult<Self> {
+    pub(crate) fn new(
+        inputs: &Inputs<'py>,
+        options: &Options<'py>,
+        spare: Spare,
+    ) -> PyResult<Self> {
         let operands = Operands::new(inputs, options)?;
         let (update, x) = (Update::new(&operands, options)?, &operands.x);
         if options.training && options.group.is_none() && x.layout.values_per_channel() == 1 {
@@ -60,15 +65,21 @@ impl<'py> Forward<'py> {
             )));
         }
         let layout = x.output_layout()?;
-        Ok(Self { y: x.tensor.new_tensor(&layout, x.dtype)?, layout, update, operands })
+        let may_recycle = spare.0 && !options.training;
+        let recycled = may_recycle.then(|| x.recycle(&layout, operands.tensors())).flatten();
+        let is_in_place = recycled.is_some();
+        let y = recycled.map_or_else(|| x.tensor.new_tensor(&layout, x.dtype), Ok)?;
+        Ok(Self { y, is_in_place, layout, update, operands })
     }
 
     /// The whole pass, and its input.
     pub(crate) fn op(&mut self) -> PyResult<(Op<'_>, &Tensor<'py>)> {
-        let (x, y) = (self.operands.x.view()?, self.y.view_mut(&self.layout)?);
-        let op = match &self.operands.given {
-            Some([mean, variance]) => Op::inference(x, y, mean.buffer(), variance.buffer()),
-            None => Op::forward(x, y).with(self.update.as_mut().map(Update::running), Op::update),
+        let (x, y) = (&self.operands.x, self.y.view_mut(&self.layout)?);
+        let op = match self.operands.given.as_ref().map(|it| it.each_ref().map(Tensor::buffer)) {
+            Some([mean, variance]) if self.is_in_place => Op::inference_in_place(y, mean, variance),
+            Some([mean, variance]) => Op::inference(x.view()?, y, mean, variance),
+            None => Op::forward(x.view()?, y)
+                .with(self.update.as_mut().map(Update::running), Op::update),
         };
         Ok((self.operands.complete(op)?, &self.operands.x.tensor))
     }

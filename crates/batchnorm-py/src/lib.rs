@@ -6,6 +6,7 @@ mod backward;
 mod context;
 mod error;
 mod forward;
+mod place;
 mod population;
 mod runner;
 mod sync;

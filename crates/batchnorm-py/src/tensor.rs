@@ -1,11 +1,10 @@
-//! PyTorch's tensors as the facade's buffers. They are read and made through their public Python
-//! methods, which are the same in every release and on every device.
+//! PyTorch's tensors as the facade's buffers. They are read and made through DLPack and their public
+//! Python methods, which are the same in every release and on every device.
 
 use std::ops::{Deref, Range};
 use std::ptr::{NonNull, with_exposed_provenance_mut};
 
-use arrayvec::ArrayVec;
-use batchnorm::memory::{MAX_RANK, Scalar, advise_huge_pages};
+use batchnorm::memory::{Scalar, advise_huge_pages};
 use batchnorm::{Buffer, BufferMut, DType, Device, Layout, View, ViewMut};
 use pyo3::exceptions::{PyException, PyTypeError};
 use pyo3::prelude::*;
@@ -13,10 +12,9 @@ use pyo3::types::{IntoPyDict, PyTuple, PyType};
 use pyo3::{intern, sync::PyOnceLock};
 
 use crate::error::{Opaque, OrRaise, error};
+use crate::place::{Axes, Place, count};
 
 pub(crate) type Object<'py> = Bound<'py, PyAny>;
-
-type Axes = ArrayVec<usize, MAX_RANK>;
 
 /// PyTorch's name for each type that a call can take. New tensors take the first that fits.
 const TYPES: [(Scalar, &str); 7] = [
@@ -40,6 +38,7 @@ fn dtype_of(py: Python<'_>, scalar: Scalar) -> PyResult<&Py<PyAny>> {
 }
 
 /// A tensor whose storage is known to hold all its elements.
+#[derive(Clone)]
 pub(crate) struct Tensor<'py> {
     pub(crate) object: Object<'py>,
     pub(crate) name: &'static str,
@@ -57,7 +56,9 @@ impl<'py> Tensor<'py> {
     pub(crate) fn borrow(object: &Object<'py>, name: &'static str) -> PyResult<Self> {
         static TENSOR: PyOnceLock<Py<PyType>> = PyOnceLock::new();
         let (py, kind) = (object.py(), object.get_type());
-        if !kind.is_subclass(TENSOR.import(py, "torch", "Tensor")?)? {
+        let tensor = TENSOR.import(py, "torch", "Tensor")?;
+        // SAFETY: both are classes. Unlike `issubclass`, this asks no metaclass.
+        if unsafe { pyo3::ffi::PyType_IsSubtype(kind.as_type_ptr(), tensor.as_type_ptr()) } == 0 {
             let kind = kind.name()?;
             return Err(PyTypeError::new_err(format!("{name} must be a tensor, got {kind}")));
         }
@@ -75,7 +76,8 @@ impl<'py> Tensor<'py> {
         };
 
         let opaque = || Opaque::new_err(format!("{name} is not a plain strided tensor"));
-        let Place { dims, strides, offset, stored, first } = match Place::of(object) {
+        // SAFETY: its class has been checked.
+        let Place { dims, strides, offset, stored, first } = match unsafe { Place::of(object) } {
             Ok(Some(place)) => place,
             Err(cause) if !cause.is_instance_of::<PyException>(py) => return Err(cause),
             _ => return Err(opaque()),
@@ -106,6 +108,11 @@ impl<'py> Tensor<'py> {
         self.span == 0 || axes.try_fold(1, step).is_some()
     }
 
+    /// Whether its address suits its type. In a mapped safetensors file, it need not.
+    pub(crate) fn is_aligned(&self) -> bool {
+        self.address.addr().is_multiple_of(self.scalar.size())
+    }
+
     /// Its memory, gaps included.
     pub(crate) fn buffer(&self) -> Buffer<'_> {
         // SAFETY: the storage holds the span, and a call writes only to `Output`s, which are apart
@@ -122,9 +129,11 @@ impl<'py> Tensor<'py> {
     pub(crate) fn packed(&self, scalar: Scalar) -> PyResult<Output<'py>> {
         let mut copy = self.new_vector(self.dims.iter().product(), scalar)?;
         copy.0.name = self.name;
-        let py = self.object.py();
-        let shaped = copy.object.call_method1(intern!(py, "view_as"), (&self.object,))?;
-        copy_values(&shaped, &self.object).map(|()| copy)
+        copy_values(&copy.shaped_like(self)?, &self.object).map(|()| copy)
+    }
+
+    fn shaped_like(&self, other: &Tensor<'py>) -> PyResult<Object<'py>> {
+        self.object.call_method1(intern!(self.object.py(), "view_as"), (&other.object,))
     }
 
     /// A tensor on the same device that holds nothing yet.
@@ -150,8 +159,8 @@ impl<'py> Tensor<'py> {
         };
         let object =
             self.object.call_method(intern!(py, "new_empty_strided"), axes, dtype.as_ref())?;
-        let (first, span) =
-            (object.call_method0(intern!(py, "data_ptr"))?.extract()?, span(dims, strides));
+        let first = count(object.call_method0(intern!(py, "data_ptr"))?)?;
+        let span = span(dims, strides);
         if span > 0 && first == 0 {
             return Err(Opaque::new_err("a mode of PyTorch makes tensors that have no memory"));
         }
@@ -189,40 +198,6 @@ fn span(dims: &[usize], strides: &[usize]) -> usize {
     if dims.contains(&0) { 0 } else { dims.iter().zip(strides).fold(1, reach) }
 }
 
-/// Where a tensor's elements are.
-struct Place {
-    dims: Axes,
-    strides: Axes,
-    /// The elements in the storage before the first.
-    offset: usize,
-    /// The storage's bytes.
-    stored: usize,
-    /// The address of the first element.
-    first: usize,
-}
-
-impl Place {
-    /// It fails, or gives `None`, for a tensor that is not a plain array of its values.
-    fn of(tensor: &Object) -> PyResult<Option<Self>> {
-        let py = tensor.py();
-        let ask = |method| tensor.call_method0(method);
-        let dims = tensor.getattr(intern!(py, "shape"))?.cast_into::<PyTuple>()?;
-        if dims.len() > MAX_RANK || ask(intern!(py, "is_neg"))?.is_truthy()? {
-            return Ok(None);
-        }
-        let axes =
-            |axes: Bound<PyTuple>| axes.iter().map(|it| it.extract()).collect::<PyResult<_>>();
-        let storage = ask(intern!(py, "untyped_storage"))?;
-        Ok(Some(Self {
-            dims: axes(dims)?,
-            strides: axes(ask(intern!(py, "stride"))?.cast_into()?)?,
-            offset: ask(intern!(py, "storage_offset"))?.extract()?,
-            stored: storage.call_method0(intern!(py, "nbytes"))?.extract()?,
-            first: ask(intern!(py, "data_ptr"))?.extract()?,
-        }))
-    }
-}
-
 fn address(first: usize, span: usize) -> *mut u8 {
     match span {
         0 => NonNull::<u64>::dangling().as_ptr().cast(),
@@ -240,7 +215,7 @@ fn copy_values(to: &Object, from: &Object) -> PyResult<()> {
 pub(crate) struct Output<'py>(Tensor<'py>);
 
 impl<'py> Output<'py> {
-    /// Takes a vector to write to, unless it overlaps itself or one of the call's `others`.
+    /// Takes a tensor to write to, unless it overlaps itself or one of the call's `others`.
     pub(crate) fn claim<'a>(
         tensor: Tensor<'py>,
         mut others: impl Iterator<Item = &'a Tensor<'py>>,
@@ -269,9 +244,9 @@ impl<'py> Output<'py> {
         ViewMut::new(self.buffer_mut(), layout).or_raise()
     }
 
-    /// Takes the values of a tensor of the same shape.
-    pub(crate) fn copy_from(&mut self, source: &Tensor) -> PyResult<()> {
-        copy_values(&self.object, &source.object)
+    /// Takes the values of a tensor of the same size.
+    pub(crate) fn copy_from(&mut self, source: &Tensor<'py>) -> PyResult<()> {
+        copy_values(&self.object, &source.shaped_like(self)?)
     }
 
     pub(crate) fn into_tensor(self) -> Tensor<'py> {

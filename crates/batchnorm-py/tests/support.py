@@ -72,14 +72,21 @@ class Block(nn.Module):
 
 
 def residual(m, x):
+    shortcut = x.sin()
     y = m.bn(m.conv(x))
-    y += x.sin()
+    y += shortcut
     return m.act(y)
 
 
 def assert_positive(x):
     """A plain `assert`, which pytest would rewrite in a file of tests."""
     assert (x > 0).all(), "not positive"
+
+
+def unaligned(tensor):
+    """A copy at an odd address, as in a mapped safetensors file."""
+    flat = torch.frombuffer(bytearray(tensor.nbytes + 1), dtype=tensor.dtype, offset=1)
+    return flat.view(tensor.shape).copy_(tensor)
 
 
 def pair(body, convert=lambda it: bn.convert(it, fuse=True)):

@@ -31,7 +31,6 @@ REFUSED = {
     "more than 1 value per channel": lambda _: {"input": torch.ones(1, 3, 1)},
     "more than one value": lambda _: {"mask": torch.arange(20).view(4, 5) == 7},
     "its storage holds 0": lambda _: {"input": without_storage(torch.ones(4, 3))},
-    "aligned": lambda _: {"weight": torch.frombuffer(bytearray(13), dtype=torch.float32, offset=1)},
     "must both be None": lambda _: {"running_var": None},
     "evaluation mode": lambda _: {"running_mean": None, "running_var": None, "training": False},
     "share memory with running_mean": lambda it: {"running_var": it["running_mean"]},

@@ -10,6 +10,7 @@ import subprocess
 import sys
 import threading
 import weakref
+import zlib
 
 import batchnorm.torch as bn
 import numpy
@@ -92,6 +93,10 @@ def out_of_range(m, x):
     return m.act(m.bn(x) + x[torch.tensor([0, 1, 9])])
 
 
+def not_positive_definite(m, x):
+    return m.act(m.bn(x) + x * torch.linalg.cholesky(-torch.eye(2)).sum())
+
+
 def caught(m, x):
     try:
         return out_of_range(m, x)
@@ -113,6 +118,7 @@ def asserted(m, x):
     ("body", "kind"),
     [
         (out_of_range, IndexError),
+        (not_positive_definite, torch.linalg.LinAlgError),
         (caught, KeyError),
         (under_autocast, IndexError),
         (torch.no_grad()(out_of_range), IndexError),
@@ -127,6 +133,49 @@ def test_an_error_that_depends_on_values_is_handled_as_in_python(x, body, kind):
         assert torch.is_grad_enabled()
         assert not torch.is_autocast_enabled("cpu")
     assert_close(*(block.state_dict() for block in blocks))
+
+
+def test_a_handler_around_no_operator_does_not_end_fusion(x):
+    def body(m, x):
+        try:
+            act = m.missing
+        except AttributeError:
+            act = m.act
+        return act(m.bn(x))
+
+    assert unfused(pair(body)[0], x) == 0
+
+
+def test_the_reason_names_the_handler(x):
+    ours, _ = pair(guarded)
+    assert bn.summary(ours, x)[0].remark.endswith("guarded has a `try` or a `with` statement")
+
+
+def guarded(m, x):
+    with torch.autocast("cpu"):
+        return m.act(m.bn(x))
+
+
+@functools.cache
+def cached_factor():
+    return 2
+
+
+NOISY = {
+    "item": lambda m, x: m.bn(x) * x.sum().item(),
+    "cache": lambda m, x: m.bn(x) * cached_factor(),
+    "builtin": lambda m, x: m.bn(x) * zlib.crc32(b"1"),
+    "bad shape": lambda m, x: m.bn(x).view(7, -1),
+}
+
+
+@pytest.mark.parametrize("name", NOISY)
+def test_dynamo_says_nothing(name, x, recwarn, monkeypatch):
+    shown = []
+    monkeypatch.setattr(logging.StreamHandler, "emit", lambda _, it: shown.append(it))
+    with contextlib.suppress(RuntimeError):
+        pair(NOISY[name])[0](x)
+    assert not [*(it for it in shown if it.levelno >= logging.WARNING), *recwarn]
 
 
 def test_a_bad_input_gets_the_stock_error_and_does_not_end_fusion(x):
@@ -195,15 +244,6 @@ def test_new_shapes_stay_fused():
         x = torch.randn(size, 4, 40 - size).double()
         assert_close(ours(x), stock(x))
     assert unfused(ours, x) == 0
-
-
-@torch.no_grad()
-def test_a_large_model_is_not_captured_for_small_inputs_in_inference(x, monkeypatch):
-    monkeypatch.setattr(capture, "LARGE_MODULES", 6)
-    monkeypatch.setattr(capture, "SMALL_ELEMENTS", x.numel())
-    model = bn.convert(nn.Sequential(Block(residual)).double().eval(), fuse=True)
-    assert (unfused(model, x[1:]), unfused(model, x)) == (3, 0)
-    assert "too small" in bn.summary(model, x[1:])[0].remark
 
 
 def test_a_module_that_keeps_changing_says_so_and_stays_right(x, caplog, monkeypatch):
@@ -300,7 +340,7 @@ with warnings.catch_warnings(record=True) as caught:
 assert "_top_saved_tensors_default_hooks" in str(caught[0].message)
 model = torch.nn.Sequential(torch.nn.BatchNorm1d(1), bn.BatchNorm1d(1, activation="relu"))
 with bn.enable(), torch.autograd.profiler.profile() as profile:
-    bn.fold(model)(torch.randn(4, 1)).sum().backward()
+    bn.convert(model, fuse=True)(torch.randn(4, 1)).sum().backward()
 assert sum(it.name == "aten::native_batch_norm" for it in profile.function_events) == 2
 """
 

@@ -14,6 +14,7 @@ from support import (
     randomized,
     reference,
     residual,
+    unaligned,
     unfused,
 )
 from timm.layers import BatchNormAct2d
@@ -61,6 +62,20 @@ def test_a_converted_layer_looks_and_is_called_like_the_stock_one():
     assert_close(ours(input=x), stock(input=x))
     right = reference(x, stock.weight, stock.bias, residual=x, mask=mask)[0]
     assert_close(ours(x, residual=x, mask=mask), right.float())
+
+
+@pytest.mark.parametrize("dtype", [torch.float32, torch.bfloat16])
+def test_tensors_at_any_address(dtype):
+    stock, x = randomized(nn.BatchNorm1d(4)).to(dtype), torch.randn(3, 4, 5).to(dtype)
+    ours, twin = (bn.convert(copy.deepcopy(stock)) for _ in range(2))
+    ours.load_state_dict({k: unaligned(v) for k, v in stock.state_dict().items()}, assign=True)
+    assert_same_steps(ours, twin, x, rtol=0, atol=0)
+    results = []
+    for input in (x.clone(), unaligned(x)):
+        y = ours.train()(input.requires_grad_())
+        results.append((y, torch.autograd.grad(y, input, unaligned(x.cos()))))
+    assert_close(*results, rtol=0, atol=0)
+    assert unfused(ours, x) == 0
 
 
 def replicate(model):
@@ -136,7 +151,7 @@ def test_revert_leaves_nothing_behind():
         return [(type(it), set(vars(it))) for it in model.modules()]
 
     before = describe()
-    bn.SyncBatchNorm.convert_sync_batchnorm(bn.fold(bn.convert(model, fuse=True)))
+    bn.SyncBatchNorm.convert_sync_batchnorm(bn.convert(model, fuse=True))
     model = bn.revert(copy.deepcopy(model))
     assert describe() == before
 

@@ -1,11 +1,15 @@
 """`fold`."""
 
 import copy
+import gc
+import pickle
+import weakref
 
 import batchnorm.torch as bn
 import pytest
 import torch
-from support import assert_same_steps, pair, randomized, residual
+from batchnorm.torch._graph import fold
+from support import Block, pair, randomized, residual
 from timm.layers import BatchNormAct2d, StdConv2d
 from torch import nn
 from torch.testing import assert_close
@@ -41,7 +45,7 @@ PAIRS = {
 def test_layers(name):
     make, rank, merges = PAIRS[name]
     stock, x = randomized(nn.Sequential(*make())).double().eval(), torch.randn([4] * rank).double()
-    ours = bn.fold(copy.deepcopy(stock))
+    ours = bn.fold(stock)
     assert_close(ours(x), stock(x))
     assert_close(ours.state_dict(), stock.state_dict(), rtol=0, atol=0)
     assert merged(ours, x)[0] == merges
@@ -55,69 +59,128 @@ BODIES = {
         [True] * 2,
     ),
     "shared layer": (lambda m, x: m.bn(m.bn(m.conv(x))), [True, False, False]),
-    "another branch": (lambda m, x: m.conv(x) if m.flag else m.bn(m.conv(x)), [True, False]),
+    "weight used otherwise": (lambda m, x: m.bn(m.conv(x)) * m.conv.weight.sum(), [False, False]),
 }
 
 
 @pytest.mark.parametrize("name", BODIES)
-@torch.no_grad()
 def test_bodies(name, x):
     body, expected = BODIES[name]
-    blocks = [it.eval() for it in pair(body, bn.fold)]
-    for flag in (False, True, False):
-        for block in blocks:
-            block.flag = flag
-        assert_close(*(block(x) for block in blocks))
-    assert merged(blocks[0], x) == expected
+    ours, stock = pair(body, bn.fold)
+    assert_close(ours(x), stock.eval()(x))
+    assert merged(ours, x) == expected
 
 
-def fused_optimizer(m, x):
-    m.conv.weight.grad = torch.ones_like(m.conv.weight)
-    torch.optim.Adam([m.conv.weight], 0.1, fused=True).step()
+class Chosen(Block):
+    def forward(self, x, body):
+        return body(self, x)
 
 
-CHANGES = {
-    "load": lambda m, x: m.load_state_dict({k: 2 * v for k, v in m.state_dict().items()}),
-    "new tensor": lambda m, x: setattr(m.bn, "running_var", m.bn.running_var + 1),
-    "new data": lambda m, x: [setattr(m.conv.weight, "data", m.conv.weight * 2) for _ in range(2)],
-    "statistics": lambda m, x: (m.train()(x), m.eval()),
-    "statistics of one call": lambda m, x: nn.functional.batch_norm(
-        x, m.bn.running_mean, m.bn.running_var, training=True
-    ),
-    "weight's data": lambda m, x: m.conv.weight.data.mul_(2),
-    "shift's data": lambda m, x: m.bn.bias.data[3].add_(1),
-    "transposed": lambda m, x: setattr(m.conv.weight, "data", m.conv.weight.data.transpose(0, 1)),
-    "fused optimizer": fused_optimizer,
-}
+def halves_its_weight(m, x):
+    m.conv.weight.data.mul_(0.5)
+    return residual(m, x)
 
 
-@pytest.mark.parametrize("name", CHANGES)
-@torch.no_grad()
-def test_a_merge_follows_the_weights(name, x):
-    blocks = pair(residual, bn.fold)
-    for block in blocks:
-        block.eval()(x)
-        CHANGES[name](block, x)
-    assert_close(*(block(x) for block in blocks))
-    assert merged(blocks[0], x)[0]
+def halves_it_in_python(m, x):
+    m.calls += 1
+    return halves_its_weight(m, x)
 
 
-@torch.inference_mode()
-def test_a_large_weight_that_has_no_version():
-    stock, x = nn.Sequential(nn.Conv2d(32, 32, 3), nn.BatchNorm2d(32)), torch.randn(1, 32, 3, 3)
-    ours = bn.fold(copy.deepcopy(stock.eval()))
-    for model in (ours, stock):
-        model(x)
-        model[0].weight[7] = 0
-    assert_close(ours(x), stock(x))
-    for model in (ours, stock):
-        model[0].weight[0, 0, 0, 1] = 1
-    assert_close(bn.fold(ours)(x), stock(x))
-    assert merged(ours, x) == [True]
+def learns(m, x):
+    return nn.functional.batch_norm(x, m.bn.running_mean, m.bn.running_var, training=True)
 
 
-def test_a_folded_model_still_trains(x):
-    blocks = pair(residual, bn.fold)
-    with torch.inference_mode():
-        assert_close(*(block.eval()(x) for block in blocks))
-    assert_same_steps(*blocks, x)
+def changes_a_setting(m, x):
+    m.bn.eps *= 100
+    return x
+
+
+@pytest.mark.parametrize(
+    "other",
+    [
+        lambda m, x: m.conv(x),
+        lambda m, x: m.other(m.conv(x)),
+        halves_its_weight,
+        halves_it_in_python,
+        learns,
+        changes_a_setting,
+    ],
+)
+@pytest.mark.parametrize("is_first", [True, False])
+def test_calls_that_take_another_path(other, is_first, x):
+    stock = randomized(Chosen(None).double()).eval()
+    ours = bn.fold(stock)
+    for body in [other, residual, other, residual][not is_first :]:
+        assert_close(ours(x, body), stock(x, body))
+
+
+def test_a_model_that_cannot_be_captured_says_so_once(x, caplog):
+    ours, stock = pair(halves_it_in_python, bn.fold)
+    for _ in range(2):
+        assert_close(ours(x), stock.eval()(x))
+    assert caplog.text.count("a Block is not folded") == 1
+
+
+@pytest.mark.parametrize("mode", [torch.no_grad, torch.inference_mode])
+def test_no_write_reaches_the_copy_but_a_load(x, mode):
+    with mode():
+        stock = pair(residual)[1].eval()
+        ours, before = bn.fold(stock), stock(x)
+        assert_close(ours(x), before)
+        for tensor in (*stock.state_dict().values(), *ours.state_dict().values()):
+            tensor.data.mul_(2)
+        assert_close(ours(x), before)
+        assert (list(ours.parameters()), list(ours.buffers()), list(ours.children())) == ([],) * 3
+        nn.Sequential(ours).load_state_dict(nn.Sequential(stock).state_dict())
+        assert_close(ours(x), stock(x))
+        assert merged(ours, x)[0]
+    with pytest.raises(RuntimeError, match=r'(?s)Missing.*"conv.weight".*Unexpected.*"extra"'):
+        ours.load_state_dict({"extra": x})
+
+
+def test_copies_conversions_and_new_shapes(x):
+    ours, stock = pair(residual, bn.fold)
+    ours(x), stock.eval()
+    for twin in (pickle.loads(pickle.dumps(ours)), bn.fold(ours), ours):
+        assert_close(twin(x[:1]), stock(x[:1]))
+        assert merged(twin, x)[0]
+    assert_close(ours.float()(x.float()), stock.float()(x.float()))
+
+
+@pytest.mark.parametrize("convert", [lambda it: it, lambda it: bn.convert(it, fuse=True)])
+def test_it_can_be_a_fixed_part_of_a_model_that_trains(x, convert):
+    ours, stock = pair(residual, bn.fold)
+    head = nn.BatchNorm1d(4).double()
+    models = (
+        convert(nn.Sequential(ours, copy.deepcopy(head)).train()),
+        nn.Sequential(stock.eval(), head),
+    )
+    assert_close(*(torch.autograd.grad(it(x.requires_grad_()).sin().sum(), x) for it in models))
+    assert merged(models[0], x) == [True, False, False]
+
+
+@pytest.mark.parametrize(
+    "tool",
+    [
+        lambda model, x: torch.export.export(model, (x,)).module(),
+        lambda model, x: torch.compile(model, backend="aot_eager", fullgraph=True),
+    ],
+    ids=["export", "compile"],
+)
+def test_tracers_see_the_model(x, tool):
+    ours, stock = pair(residual, bn.fold)
+    ours(x)
+    assert_close(tool(ours, x)(x), stock.eval()(x))
+
+
+def test_a_dropped_copy_is_freed(x, monkeypatch):
+    weights, merge = [], fold._merge
+    monkeypatch.setattr(
+        fold, "_merge", lambda *it: weights.append((*it[2:], *merge(*it))) or weights[0][-2:]
+    )
+    ours, _ = pair(residual, bn.fold)
+    ours(x)
+    watches = [weakref.ref(it) for it in weights.pop()]
+    del ours
+    gc.collect()
+    assert [it() for it in watches] == [None] * 8

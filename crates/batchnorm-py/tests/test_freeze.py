@@ -8,7 +8,7 @@ from support import pair, residual, step
 from torch.testing import assert_close
 
 
-@pytest.mark.parametrize("convert", [lambda it: it, lambda it: bn.convert(it, fuse=True), bn.fold])
+@pytest.mark.parametrize("convert", [lambda it: it, lambda it: bn.convert(it, fuse=True)])
 @pytest.mark.parametrize("parameters", [True, False])
 def test_frozen_layers_stay_frozen_through_train_and_copies(x, convert, parameters):
     ours, stock = pair(residual, lambda it: convert(bn.freeze(it, parameters=parameters)))

@@ -2,7 +2,7 @@
 
 import pytest
 import torch
-from support import assert_same_steps, pair, residual, unfused
+from support import assert_same_steps, operators, pair, residual, unfused
 from torch.nn import functional
 from torch.testing import assert_close
 from torch.utils.checkpoint import checkpoint
@@ -152,6 +152,30 @@ def test_a_layer_does_not_move_past_a_change_to_its_input(x):
 
     with torch.no_grad():
         assert_close(*(block(x) for block in pair(body)))
+
+
+def kept_convolution(m, x):
+    y = m.conv(x)
+    return m.act(m.bn(y)) * y
+
+
+@pytest.mark.parametrize(
+    ("body", "allocations"),
+    [
+        (residual, 0),
+        (lambda m, x: m.bn(torch.cat([x, x])), 0),
+        (kept_convolution, 1),
+        (lambda m, x: m.bn(y := m.conv(x)) + y, 1),
+        (lambda m, x: m.bn(x.contiguous()), 1),
+    ],
+)
+@torch.no_grad()
+def test_inference_overwrites_only_what_nothing_else_reads(body, allocations, x):
+    (ours, stock), before = (it.eval() for it in pair(body)), x.clone()
+    assert_close(ours(x), stock(before))
+    with operators() as ran:
+        ours(x)
+    assert (ran["new_empty_strided"], x.equal(before)) == (allocations, True)
 
 
 def test_the_sum_keeps_its_layout():

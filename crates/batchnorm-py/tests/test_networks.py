@@ -77,5 +77,8 @@ def test_they_give_the_stock_results_and_are_fused(name, layers, fused, adds):
     counts = len(rows), sum(bool(it.fused) for it in rows), sum("add" in it.fused for it in rows)
     assert counts == (layers, fused, adds), rows
     with torch.no_grad():
-        assert_close(bn.fold(ours).eval()(x), stock.eval()(x), rtol=1e-6, atol=1e-6)
-        assert {row.runs_on for row in bn.summary(ours, x)} == {"nothing"}
+        assert_close(ours.eval()(x), stock.eval()(x), rtol=1e-6, atol=1e-6)
+        folded = bn.fold(getattr(ours, "model", ours))
+        y = folded(x)
+        assert_close(getattr(y, "last_hidden_state", y), stock(x), rtol=1e-6, atol=1e-6)
+        assert {row.runs_on for row in bn.summary(folded, x)} == {"nothing"}

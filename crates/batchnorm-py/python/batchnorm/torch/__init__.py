@@ -12,7 +12,8 @@ Each subpackage imports only those above it here.
 from ._layers import BatchNorm1d, BatchNorm2d, BatchNorm3d, SyncBatchNorm
 from ._operator.dispatch import batch_norm
 from ._tools import pickles as _pickles
-from ._tools.convert import convert, fold, revert
+from ._tools.convert import convert, revert
+from ._tools.fold import fold
 from ._tools.freeze import freeze, unfreeze
 from ._tools.override import disable, enable
 from ._tools.recalibrate import recalibrate

@@ -5,8 +5,10 @@ If a later PyTorch lacks one, importing this warns, and PyTorch's own operators 
 
 import contextlib
 import functools
+import logging
 import pkgutil
 import sys
+import threading
 import types
 import warnings
 from collections.abc import Callable, Iterator
@@ -63,15 +65,16 @@ _CAPTURE_SETTINGS = {
 are_functorch_transforms_active = _find("torch:_C._are_functorch_transforms_active")
 current_stream = getattr(torch._C, "_cuda_getCurrentRawStream", None)
 dynamo_callback = _find("torch:_C._dynamo.eval_frame.get_eval_frame_callback")
+forget_graphs = _find("torch:_C._dynamo.eval_frame.reset_code")
 has_function_mode = _find("torch:_C._is_torch_function_mode_enabled")
 is_fx_tracing = _find("torch.fx._symbolic_trace:is_fx_symbolic_tracing")
 is_jit_tracing = _find("torch:_C._is_tracing")
-run_only = _find("torch._dynamo:run")
 skip_code = _find("torch._dynamo.eval_frame:skip_code")
 suggest_memory_format = _find("torch._prims_common:suggest_memory_format")
 traced_code = _find("torch._guards:TracingContext.get_traced_code")
 without_function_modes = _find("torch:_C.DisableTorchFunction")
 _compile_lock = _find("torch._dynamo.convert_frame:compile_lock")
+_current_node = _find("torch:_C._current_autograd_node")
 _DeviceContext = _find("torch.utils._device:DeviceContext")
 _dispatch_modes = _find("torch:_C._len_torch_dispatch_stack")
 _dynamo_config = _find("torch._dynamo:config")
@@ -81,14 +84,17 @@ _HigherOrderOperator = _find("torch._ops:HigherOrderOperator")
 _current_translator = _find("torch._dynamo.symbolic_convert:InstructionTranslator.current_tx")
 _Inductor = _find("torch:_TorchCompileInductorWrapper")
 _saved_tensor_hooks = _find("torch:_C._autograd._top_saved_tensors_default_hooks")
+_set_frame_callback = _find("torch:_C._dynamo.eval_frame.set_eval_frame")
+_storage_uses = _find("torch:_C._storage_Use_Count")
 _stock_function = functional.batch_norm
 
 _require(_dynamo_config, "torch._dynamo.config", *_CAPTURE_SETTINGS)
 _require(_every_module, "torch.nn.modules.module", *(f"_global{it}" for it in _HOOKS))
 _require(_forward_ad, "torch.autograd.forward_ad", "_current_level")
-_require(nn.Module(), "torch.nn.Module", "_call_impl", COMPILED_CALL, REPLICATE, *_HOOKS)
+_require(nn.Module(), "torch.nn.Module", "_apply", "_call_impl", COMPILED_CALL, REPLICATE, *_HOOKS)
 _require(torch.library.Library, "torch.library.Library", "_destroy")
-_require(Tensor, "torch.Tensor", "_version")
+_require(Tensor, "torch.Tensor", "_use_count", "_version")
+_require(torch.UntypedStorage, "torch.UntypedStorage", "_cdata")
 if torch.version.cuda is not None:
     _require(torch._C, "torch._C", "_cuda_getCurrentRawStream")
 
@@ -181,14 +187,27 @@ def uncompiled_call(module: nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
-def parameter(module: nn.Module, name: str) -> Any:
-    """`getattr`, at a fifth of the cost unless pruning or a parametrization has moved it."""
-    return module._parameters[name] if name in module._parameters else getattr(module, name)
+def statistics_and_parameters(layer: nn.Module) -> tuple[Any, Any, Any, Any]:
+    """A layer's running mean, running variance, weight and bias, at a tenth of `getattr`'s cost."""
+    buffers, parameters = layer._buffers, layer._parameters
+    # Pruning, parametrizations and frozen layers keep them elsewhere.
+    return (
+        buffers["running_mean"] if "running_mean" in buffers else buffer(layer, "running_mean"),
+        buffers["running_var"] if "running_var" in buffers else buffer(layer, "running_var"),
+        parameters["weight"] if "weight" in parameters else buffer(layer, "weight"),
+        parameters["bias"] if "bias" in parameters else buffer(layer, "bias"),
+    )
 
 
 def buffer(module: nn.Module, name: str) -> Any:
-    """The same for a buffer."""
+    """The same for one buffer."""
     return module._buffers[name] if name in module._buffers else getattr(module, name)
+
+
+def child(module: nn.Module, name: str) -> Any:
+    """The same for a submodule."""
+    children = module._modules
+    return children[name] if name in children else getattr(module, name)
 
 
 def assign(module: nn.Module, name: str, value: object) -> None:
@@ -209,6 +228,24 @@ def version(tensor: Tensor) -> int:
     return 0 if tensor.is_inference() else tensor._version
 
 
+def holders(gradient: Tensor, node: object) -> tuple[int, ...] | None:
+    """The references, of each kind, to a gradient that the engine has just given to `node`.
+
+    It is `None` if they cannot all be counted: under a debugger, or for borrowed memory.
+    """
+    if _current_node() is not node or sys.gettrace() or sys.getprofile():
+        return None
+    storage = gradient.untyped_storage()
+    in_python = sys.getrefcount(gradient), sys.getrefcount(storage)
+    in_cpp = gradient._use_count(), _storage_uses(storage._cdata)
+    return in_python + in_cpp if storage.resizable() else None
+
+
+def recorder(function: Any) -> Callable[..., Tensor]:
+    """An autograd function's `apply`, without the steps that only `torch.func` needs."""
+    return super(torch.autograd.Function, function).apply
+
+
 def destroy(library: torch.library.Library) -> None:
     """Takes back a library's kernels now, and not when it is collected."""
     library._destroy()
@@ -219,11 +256,56 @@ def stock_synchronized(*arguments: object) -> Tensor:
     return nn.modules._functions.SyncBatchNorm.apply(*arguments)
 
 
+def run_cached(function: Callable[..., Any], *arguments: object) -> Any:
+    """Runs a graph that Dynamo has for this call, or else the function. It never compiles."""
+    before = _set_frame_callback(False)
+    try:
+        return function(*arguments)
+    finally:
+        _set_frame_callback(before)
+
+
 @contextlib.contextmanager
 def capture_settings() -> Iterator[None]:
-    """Our settings for Dynamo. No other thread compiles meanwhile, so none is affected."""
-    with _compile_lock, _dynamo_config.patch(_CAPTURE_SETTINGS):
+    """Our settings for Dynamo. No other thread compiles meanwhile, so none is affected.
+
+    The user has not asked for Dynamo, so its warnings about their code are held back.
+    """
+    thread = threading.get_ident()
+
+    def is_shown(record: logging.LogRecord) -> bool:
+        return record.thread != thread or record.levelno < logging.WARNING
+
+    loggers = [it for name, it in logging.root.manager.loggerDict.copy().items() if "torch" in name]
+    with _compile_lock, _dynamo_config.patch(_CAPTURE_SETTINGS), contextlib.ExitStack() as undo:
+        undo.enter_context(warnings.catch_warnings())
+        warnings.filterwarnings("ignore", module=r"torch\.(_dynamo|_subclasses|fx)")
+        for handler in {it for logger in loggers for it in getattr(logger, "handlers", ())}:
+            handler.addFilter(is_shown)
+            undo.callback(handler.removeFilter, is_shown)
         yield
+
+
+def without_guards_on(name: str) -> dict[str, Any]:
+    """Options of `torch.compile` that trust an argument, and all that a deep copy of it copies."""
+
+    def is_kept(guard: Any) -> bool:
+        is_shared = "__closure__" in guard.name or "__globals__" in guard.name
+        return is_shared or guard.name.partition(".")[0] != name
+
+    return {"guard_filter_fn": lambda guards: list(map(is_kept, guards))}
+
+
+class Converting(nn.Module):
+    """A module that is told of `to`, `half` and their like, for tensors that it does not list."""
+
+    def convert_tensors(self, convert: Callable[[nn.Module], object]) -> None:
+        """`convert` does the same to any module."""
+        raise NotImplementedError
+
+    def _apply(self, *args: Any, **kwargs: Any) -> Any:
+        self.convert_tensors(lambda module: module._apply(*args, **kwargs))
+        return self
 
 
 def is_higher_order(target: object) -> bool:

@@ -6,13 +6,14 @@ in Dynamo's caches, and since compiling runs nothing, giving up is always safe.
 """
 
 import dis
+import functools
 import itertools
+import logging
 import sys
 import threading
 import types
 import weakref
 from collections.abc import Callable
-from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
@@ -24,15 +25,11 @@ from torch.nn.parameter import is_lazy
 from .. import _private
 from .._layers.attach import Attachment, is_raw_copy, owner
 from .._operator.call import log
-from . import fold, fuse
+from . import fuse
 
 # The most graphs that one module compiles. Training and evaluation, with and without gradients,
 # each take one for the first shape, one for a batch of one, and one for all other shapes.
 MAX_GRAPHS = 16
-
-# Before each call, Dynamo checks that the module has not changed, at about 4 µs a submodule.
-# In inference, fusing saves less than that on a large module with a small input.
-LARGE_MODULES, SMALL_ELEMENTS = 64, 1 << 19
 
 # The `try` statements in these folders guard no operator that a graph can hold.
 _TRUSTED = Path(__file__).parents[1], Path(nn.__file__).parent, _private.DYNAMO_FOLDER
@@ -40,7 +37,6 @@ _TRUSTED = Path(__file__).parents[1], Path(nn.__file__).parent, _private.DYNAMO_
 _MISS = object()
 _numbers = itertools.count()
 _compiling = threading.local()
-_is_inside_small_call = ContextVar("is_inside_small_call", default=False)
 
 
 def _frame(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> Any:
@@ -52,79 +48,91 @@ class _Compiled(Exception):
     """A new graph is in the cache, and was about to run."""
 
 
-class _Graphs:
+class Graphs:
     """The graphs of all modules that are built alike. Dynamo's guards tell them apart further."""
 
-    def __init__(self, folds: bool) -> None:
+    def __init__(self, options: dict[str, Any] | None = None) -> None:
         # Dynamo keeps graphs on a code object and in its globals, and shapes under its name.
         code = _frame.__code__.replace(co_name=f"captured_{next(_numbers)}")
         frame = types.FunctionType(code, dict(globals()))
-        self.run = _private.run_only(frame)
-        self._compile = torch.compile(frame, backend=_fold if folds else _fuse, fullgraph=True)
+        self.run = functools.partial(_private.run_cached, frame)
+        self._compile = torch.compile(frame, backend=_backend, fullgraph=True, options=options)
+        # The garbage collector cannot see into that cache.
+        weakref.finalize(self, _private.forget_graphs, code).atexit = False
 
     def add(self, module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
         """Compiles a graph for this call. Returns why not, if that fails."""
         with _private.capture_settings():
-            _compiling.now = True
+            _compiling.graphs = self
             try:
                 self._compile(module, args, kwargs)
             except _Compiled:
                 return None
-            except Exception as cause:
+            except Exception as error:
+                cause = getattr(error, "inner_exception", error)
                 return str(cause).strip().partition("\n")[0] or type(cause).__name__
             finally:
-                _compiling.now = False
+                _compiling.graphs = None
         return "Dynamo is turned off"
 
+    def rewrite(self, module: fx.GraphModule, inputs: list[Any]) -> None:
+        """Changes a new graph, which is about to be called with these inputs."""
+        fuse.for_eager(module.graph)
 
-_shared: weakref.WeakValueDictionary[object, _Graphs] = weakref.WeakValueDictionary()
+
+_shared: weakref.WeakValueDictionary[object, Graphs] = weakref.WeakValueDictionary()
 
 
-def _fuse(module: fx.GraphModule, _: object) -> Callable[..., Any]:
+# Dynamo never lets go of a backend, so this one holds nothing.
+def _backend(module: fx.GraphModule, inputs: list[Any], **_: object) -> Callable[..., Any]:
     # Dynamo would have traced backward too, in the state that the program had during forward.
     if any(_private.is_higher_order(node.target) for node in module.graph.nodes):
         raise NotImplementedError("it has a checkpoint or an autograd function of its own")
     # A graph has no handlers, so an operator's error would skip `except`, `finally` and `__exit__`.
-    for code in filter(_has_handler, _private.traced_code()):
-        raise NotImplementedError(f"{code.co_qualname} has a `try` or a `with` statement")
+    stacks = "".join({node.stack_trace or "" for node in module.graph.nodes})
+    for code in dict.fromkeys(_private.traced_code()):
+        if any(f'"{code.co_filename}", line {it},' in stacks for it in _handled_lines(code)):
+            raise NotImplementedError(f"{code.co_qualname} has a `try` or a `with` statement")
     if _private.has_traced_hidden_state():
         raise NotImplementedError("it uses Python's random numbers or a cached function")
-    fuse.for_eager(module.graph)
+    _compiling.graphs.rewrite(module, inputs)
     module.recompile()
 
     def run(*inputs: Any) -> Any:
-        if getattr(_compiling, "now", False):
+        if getattr(_compiling, "graphs", None):
             raise _Compiled
         return module.forward(*inputs)
 
     return run
 
 
-def _has_handler(code: types.CodeType) -> bool:
+def _handled_lines(code: types.CodeType) -> set[int | None]:
+    """The lines that are inside a `try` or a `with` statement."""
     if not code.co_exceptiontable or any(map(Path(code.co_filename).is_relative_to, _TRUSTED)):
-        return False
-    return any(it.opname == "PUSH_EXC_INFO" for it in dis.get_instructions(code))
-
-
-def _fold(module: fx.GraphModule, example_inputs: object) -> Callable[..., Any]:
-    fold.fold(module.graph)
-    return _fuse(module, example_inputs)
+        return set()
+    bytecode: Any = dis.Bytecode(code)
+    handlers = {it.offset for it in bytecode if it.opname == "PUSH_EXC_INFO"}
+    spans = [range(it.start, it.end) for it in bytecode.exception_entries if it.target in handlers]
+    return {it.positions.lineno for it in bytecode if any(it.offset in span for span in spans)}
 
 
 class Fused(Attachment):
     """What calling a module runs, in the place that `Module.compile` also uses."""
 
-    folds = False
     is_replicated = False
+
+    # How loudly to say that the module cannot be captured.
+    level, action = logging.INFO, "fused as a whole"
 
     def __init__(self, module: nn.Module) -> None:
         super().__init__(module)
         # Why the last call ran in Python, if it did.
         self.remark: str | None = None
-        self._graphs: _Graphs | None = None
+        self.graphs: Graphs | None = None
         self._compiled = 0
-        self._is_large: bool | None = None
         self._failures: dict[tuple[bool, bool], str] = {}
+        # The submodule that last stood in the way. To search for it on each call would be slow.
+        self._culprit: tuple[str, Callable[[], Any]] | None = None
 
     def __call__(self, /, *args: Any, **kwargs: Any) -> Any:
         module = self.module()
@@ -132,45 +140,55 @@ class Fused(Attachment):
             return getattr(copy, _private.COMPILED_CALL)(*args, **kwargs)
         # Under the user's own `torch.compile`, the graph is theirs.
         if is_dynamo_compiling() or _private.dynamo_callback():
-            return _private.uncompiled_call(module)(*args, **kwargs)
-        if _is_inside_small_call.get():
-            self.remark = None
-            return _private.uncompiled_call(module)(*args, **kwargs)
-        if self._is_small(module, (*args, *kwargs.values())):
-            self.remark = "in inference, this input is too small for fusing to pay"
-            token = _is_inside_small_call.set(True)
-            try:
-                return _private.uncompiled_call(module)(*args, **kwargs)
-            finally:
-                _is_inside_small_call.reset(token)
+            return self.in_python(module)(*args, **kwargs)
         self.remark = failure = None
-        if (remark := _obstacle(module)) is None:
-            graphs = self._graphs = self._graphs or _graphs_for(module, self.folds)
+        if (remark := _obstacle(module) or (self._culprit and self._recheck())) is None:
+            graphs = self.graphs = self.graphs or self.new_graphs(module)
             if (result := graphs.run(module, args, kwargs)) is not _MISS:
                 return result
             mode = module.training, torch.is_grad_enabled()
-            if (remark := self._failures.get(mode) or _obstacle_inside(module)) is None:
+            if (remark := self._failures.get(mode)) is None:
+                remark = failure = self._search(module)
+            if remark is None:
                 remark = failure = self._compile(graphs, module, args, kwargs)
             if remark is None and (result := graphs.run(module, args, kwargs)) is not _MISS:
                 return result
         self.remark = remark
-        result = _private.uncompiled_call(module)(*args, **kwargs)
+        result = self.in_python(module)(*args, **kwargs)
         # Had that raised, the fault would have been in the call and not in the module.
         if failure is not None:
-            self._failures[mode] = failure
-            report = log.warning if self._compiled >= MAX_GRAPHS else log.info
-            report("a %s is not fused as a whole: %s", type(module).__name__, failure)
+            if self._culprit is None:
+                self._failures[mode] = failure
+            level = logging.WARNING if self._compiled >= MAX_GRAPHS else self.level
+            log.log(level, "a %s is not %s: %s", type(module).__name__, self.action, failure)
         return result
 
-    def _is_small(self, module: nn.Module, arguments: tuple[Any, ...]) -> bool:
-        if self.folds or module.training or torch.is_grad_enabled() or _private.is_transformed():
-            return False
-        if self._is_large is None:
-            self._is_large = is_large(module)
-        sizes = (it.numel() for it in arguments if type(it) is torch.Tensor)
-        return self._is_large and max(sizes, default=SMALL_ELEMENTS) < SMALL_ELEMENTS
+    def new_graphs(self, module: nn.Module) -> Graphs:
+        """Where the module's graphs are to be kept."""
+        shapes = (None if is_lazy(it) else it.shape for it in module.parameters())
+        key = *map(type, module.modules()), *shapes
+        return _shared.get(key) or _shared.setdefault(key, Graphs())
 
-    def _compile(self, graphs: _Graphs, module: nn.Module, args: Any, kwargs: Any) -> str | None:
+    def in_python(self, module: nn.Module) -> Callable[..., Any]:
+        """What runs a call that no graph does."""
+        return _private.uncompiled_call(module)
+
+    def _search(self, module: nn.Module) -> str | None:
+        """Why no graph may be compiled now, if none may."""
+        for name, inner in module.named_modules():
+            if _keeps_out(inner):
+                self._culprit = name, weakref.ref(inner)
+                return self._recheck()
+        return None
+
+    def _recheck(self) -> str | None:
+        name, inner = self._culprit or ("", lambda: None)
+        if (found := inner()) is not None and (reason := _keeps_out(found)):
+            return f"its {name} {reason}"
+        self._culprit = None
+        return None
+
+    def _compile(self, graphs: Graphs, module: nn.Module, args: Any, kwargs: Any) -> str | None:
         if self._compiled >= MAX_GRAPHS:
             return f"it has been compiled {MAX_GRAPHS} times, and no graph fits this call"
         failure = graphs.add(module, args, kwargs)
@@ -178,25 +196,8 @@ class Fused(Attachment):
         return failure
 
 
-_private.skip_code(Fused.__call__.__code__)
-_private.skip_code(_private.uncompiled_call.__code__)
-
-
-class Folded(Fused):
-    """The same, with batch norms merged into the layers before them where that is possible."""
-
-    folds = True
-
-
-def is_large(module: nn.Module) -> bool:
-    """Whether it has so many submodules that their overheads show on a small input."""
-    return len(list(module.modules())) >= LARGE_MODULES
-
-
-def _graphs_for(module: nn.Module, folds: bool) -> _Graphs:
-    shapes = (None if is_lazy(it) else it.shape for it in module.parameters())
-    key = folds, *map(type, module.modules()), *shapes
-    return _shared.get(key) or _shared.setdefault(key, _Graphs(folds))
+for _function in (Fused.__call__, Fused.in_python, _private.uncompiled_call):
+    _private.skip_code(_function.__code__)
 
 
 def _obstacle(module: nn.Module) -> str | None:
@@ -208,12 +209,11 @@ def _obstacle(module: nn.Module) -> str | None:
     return "it has a hook" if _private.has_hooks(module) else None
 
 
-def _obstacle_inside(module: nn.Module) -> str | None:
-    """Why no graph may be compiled now, if none may."""
-    for name, inner in module.named_modules():
-        # A hook can do anything, and is soon removed.
-        if _private.has_hooks(inner):
-            return f"its {name} has a hook"
-        if is_raw_copy(inner):
-            return f"its {name} is a copy that has not been called yet"
-    return None
+def _keeps_out(inner: nn.Module) -> str | None:
+    """Why no graph may hold this submodule, if none may."""
+    # A hook can do anything, and is soon removed.
+    if _private.has_hooks(inner):
+        return "has a hook"
+    if is_raw_copy(inner):
+        return "is a copy that has not been called yet"
+    return "is folded" if isinstance(inner, _private.Converting) else None

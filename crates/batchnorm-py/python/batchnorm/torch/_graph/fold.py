@@ -1,113 +1,87 @@
 """Merges each batch norm with given statistics into the convolution or linear layer before it."""
 
-import operator
-import weakref
-from typing import Any, NamedTuple
+from typing import Any
 
 import torch
-from torch import Tensor, fx
+from torch import Tensor, fx, nn
 
-from .. import _private
-from .._operator import dispatch
-from .._operator.call import Options
 from . import nodes
 from .nodes import value
-
-REMARK = "merged into the layer before it"
 
 _LAYERS = {"linear", *(f"conv{kind}{rank}d" for kind in ("", "_transpose") for rank in (1, 2, 3))}
 
 # Where `groups` is among the arguments of a transposed convolution.
 _GROUPS = 6
 
-# About how many of a layer's weights each call compares. To read all would cost what folding saves.
-_SAMPLES = 256
+
+class Merges:
+    """The merged weights of a model that only its own graphs can reach."""
+
+    def __init__(self, model: nn.Module) -> None:
+        self._own = {id(it) for it in (*model.parameters(), *model.buffers())}
+        self._results: dict[object, tuple[Tensor, Tensor]] = {}
+        self._merged: set[int] = set()
+
+    def fold(self, module: fx.GraphModule, inputs: list[Any]) -> list[Tensor]:
+        """Gives each such layer merged weights, and removes the batch norm.
+
+        Returns the running means of those that it has removed.
+        """
+        graph, removed = module.graph, []
+        nodes.drop_questions(graph)
+        given = dict(zip(graph.find_nodes(op="placeholder"), inputs, strict=True))
+        exposed = {id(it) for node, it in given.items() if not all(map(_only_reads, node.users))}
+        if exposed & self._merged:
+            raise NotImplementedError("this call has other uses for weights that have been merged")
+        self._own -= exposed
+        for node in list(graph.nodes):
+            if (found := _pair(node)) is None:
+                continue
+            layer, eps, groups, stored = found
+            # A weight that the graph computes, as under weight norm, could differ on each call.
+            if not all(it is None or id(given.get(it)) in self._own for it in stored):
+                continue
+            tensors: list[Any] = [given.get(it) for it in stored]
+            if (key := (eps, groups, *map(id, tensors))) not in self._results:
+                self._results[key] = _merge(eps, groups, *tensors)
+                self._merged.update(id(it) for it in tensors if it is not None)
+            names = f"{node.name}_weight", f"{node.name}_bias"
+            vars(module).update(zip(names, self._results[key], strict=True))
+            with graph.inserting_before(layer):
+                merged = [graph.create_node("get_attr", it) for it in names]
+            layer.args = layer.args[0], *merged, *layer.args[3:]
+            node.replace_all_uses_with(layer)
+            graph.erase_node(node)
+            removed.append(tensors[4])
+        return removed
 
 
-class _Merge(NamedTuple):
-    """A merged weight and bias, and what they were made from."""
-
-    state: object
-    values: list[Tensor]
-    result: tuple[Tensor, Tensor]
-    watches: object
+def _only_reads(node: fx.Node) -> bool:
+    call = nodes.as_batch_norm(node)
+    return nodes.name(node) in _LAYERS if call is None else not call[1].training
 
 
-# By the identities of a running mean and a layer's weight.
-_merges: dict[tuple[int, int], _Merge] = {}
-
-
-def fold(graph: fx.Graph) -> None:
-    """Gives each such layer merged weights, and removes the batch norm."""
-    nodes.drop_questions(graph)
-    for node in list(graph.nodes):
-        if (call := nodes.as_batch_norm(node)) is None:
-            continue
-        (layer, scale, shift, residual), options = call
-        if options.training or residual or options.mask or options.activation or options.backend:
-            continue
-        called = nodes.name(layer)
-        if called not in _LAYERS or len(layer.args) < 3 or len(layer.users) > 1:
-            continue
-        tensors = (*layer.args[1:3], scale, shift, options.running_mean, options.running_var)
-        # A weight that the graph computes, as under weight norm, could differ on each call.
-        if not all(it is None or _is_stored(it) for it in tensors) or value(node).requires_grad:
-            continue
-        # On a GPU, each look for changed values would wait for the device.
-        if not value(node).is_cpu:
-            continue
-        # Otherwise axis 1 is not that of the layer's outputs.
-        if value(layer).dim() != value(tensors[0]).dim() or not nodes.can_move(layer, node):
-            continue
-        groups = None
-        if "transpose" in called:
-            groups = layer.args[_GROUPS] if layer.args[_GROUPS:] else layer.kwargs.get("groups", 1)
-        with graph.inserting_before(node):
-            merged = graph.call_function(_merged, (options.eps, groups, *tensors))
-            weights = [graph.call_function(operator.getitem, (merged, it)) for it in (0, 1)]
-        layer.args = layer.args[0], *weights, *layer.args[3:]
-        node.prepend(layer)
-        node.replace_all_uses_with(layer)
-        graph.erase_node(node)
-
-
-def forget(layer: Any) -> None:
-    """Has a batch norm merged anew on its next call."""
-    for key in list(_merges):
-        if key[0] == id(layer.running_mean):
-            _merges.pop(key, None)
-
-
-def _is_stored(node: fx.Node) -> bool:
-    return value(node) is not None and node.op in ("placeholder", "get_attr")
-
-
-def _merged(eps: float, groups: int | None, *tensors: Any) -> tuple[Tensor, Tensor]:
-    """The merged weight and bias, which are kept until one of the `tensors` changes."""
-    weight, _, scale, shift, mean, variance = tensors
-    if (observe := dispatch.observer.get()) is not None:
-        options = Options(mean, variance, None, False, 0.0, eps)
-        observe((weight, scale, shift, None), options, False, REMARK)
-    present = [it for it in tensors if it is not None]
-    marks = [(it.data_ptr(), _private.version(it)) for it in present]
-    state = eps, groups, marks, weight.shape, weight.stride()
-    # No version counts writes by training or fused optimizers, to `.data`, or in inference mode.
-    values = [_sample(weight), *present[1:]]
-    found = _merges.get(key := (id(mean), id(weight)))
-    if found is None or found.state != state or not all(map(torch.equal, found.values, values)):
-        # While a storage lives, no other can have its address. Once one is freed, so is the merge.
-        storages = (it.untyped_storage() for it in present)
-        watches = [weakref.ref(it, lambda _: _merges.pop(key, None)) for it in storages]
-        copies = [it.clone() for it in values]
-        found = _merges[key] = _Merge(state, copies, _merge(eps, groups, *tensors), watches)
-    return found.result
-
-
-def _sample(weight: Tensor) -> Tensor:
-    """Evenly spaced values. The step is no multiple of 2 or 3, so it meets all of a kernel."""
-    last = sum((size - 1) * step for size, step in zip(weight.shape, weight.stride(), strict=True))
-    step = max(last, 0) // (6 * _SAMPLES) * 6 + 1
-    return weight.as_strided((min(last // step + 1, weight.numel()),), (step,))
+def _pair(node: fx.Node) -> tuple[fx.Node, float, int | None, tuple[Any, ...]] | None:
+    """The layer that this node can be merged into, and the arguments of `_merge`."""
+    if (call := nodes.as_batch_norm(node)) is None:
+        return None
+    layer: Any
+    (layer, scale, shift, residual), options = call
+    if options.training or residual or options.mask or options.activation or options.backend:
+        return None
+    called = nodes.name(layer)
+    if called not in _LAYERS or len(layer.args) < 3 or len(layer.users) > 1:
+        return None
+    # Otherwise axis 1 is not that of the layer's outputs.
+    if value(layer.args[1]) is None or value(layer).dim() != value(layer.args[1]).dim():
+        return None
+    if value(layer).requires_grad != value(node).requires_grad:
+        return None
+    groups = None
+    if "transpose" in called:
+        groups = layer.args[_GROUPS] if layer.args[_GROUPS:] else layer.kwargs.get("groups", 1)
+    stored = *layer.args[1:3], scale, shift, options.running_mean, options.running_var
+    return layer, options.eps, groups, stored
 
 
 @torch.inference_mode(False)

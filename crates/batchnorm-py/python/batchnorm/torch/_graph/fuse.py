@@ -1,29 +1,27 @@
 """Joins each batch norm of a captured graph with the add and the activation that follow it."""
 
-from collections.abc import Callable
+from collections.abc import Callable, Iterator
 from typing import Any
 
 import torch
 from torch import Tensor, fx
 
 from .. import _private
-from .._operator import activations, autograd, compiled, cuda, dispatch
+from .._operator import activations, autograd, cuda, dispatch
 from .._operator.activations import Activation
 from .._operator.call import Inputs, Options
 from . import nodes
 from .nodes import value
 
 # What makes a tensor of its own, and does not save it for backward.
-_FRESH = "batch_norm", "conv1d", "conv2d", "conv3d", "linear"
+_FRESH = "batch_norm", "conv1d", "conv2d", "conv3d", "linear", "cat"
 
 
 def for_eager(graph: fx.Graph) -> None:
     """Gives every batch norm to `run`, which still chooses what runs it."""
-    _fuse(graph, lambda *_: True, lambda remark: (_run, remark))
-
-
-def _run(remark: str | None, *arguments: Any) -> Tensor:
-    return dispatch.run(*compiled.unflatten(arguments), remark)
+    for chain, remark in _chains(graph, lambda *_: True):
+        is_spare = _is_spare(chain.inputs[0])
+        chain.replace(dispatch.run, (chain.inputs, chain.options, remark, is_spare))
 
 
 def backend(
@@ -36,7 +34,8 @@ def backend(
 ) -> Callable[..., Any]:
     """`torch.compile(model, backend="batchnorm")`: fuses, and hands the rest to Inductor."""
     if not _private.is_traced_for_a_transform():
-        _fuse(module.graph, _beats_inductor, lambda _: (dispatch.graph_node,))
+        for chain, _remark in _chains(module.graph, _beats_inductor):
+            chain.replace(dispatch.graph_node, (*chain.inputs, *chain.options[:-1]))
         module.recompile()
     return _private.inductor(mode, options)(module, example_inputs)
 
@@ -47,13 +46,12 @@ def _beats_inductor(input: Tensor, options: Options) -> bool:
     return is_ours and (input.is_cpu or cuda.refusal(input, options) is None)
 
 
-def _fuse(
-    graph: fx.Graph,
-    takes: Callable[[Tensor, Options], bool],
-    callee: Callable[[str | None], tuple[Any, ...]],
-) -> None:
+def _chains(
+    graph: fx.Graph, takes: Callable[[Tensor, Options], bool]
+) -> Iterator[tuple["_Chain", str | None]]:
+    """Each batch norm with all that it can take over, and why it can take no more."""
     nodes.drop_questions(graph)
-    # Backwards, so that of two layers that are added the later takes the add, and need not move.
+    # Backwards, so that of two layers that are added the later takes the add.
     for node in reversed(list(graph.nodes)):
         if (call := nodes.as_batch_norm(node)) is None:
             continue
@@ -62,9 +60,13 @@ def _fuse(
             continue
         chain = _Chain(node, *call)
         chain.take_counter()
-        remark = chain.take_add() or chain.take_activation()
-        function, *first = callee(remark)
-        chain.replace(function, (*first, *chain.inputs, *chain.options[:-1]))
+        yield chain, chain.take_add() or chain.take_activation()
+
+
+def _is_spare(node: Any) -> bool:
+    """Whether the node's one user may overwrite its result."""
+    is_fresh = nodes.name(node) in _FRESH and not nodes.is_in_place(node)
+    return (is_fresh or node.target is dispatch.graph_node) and len(node.users) == 1
 
 
 class _Chain:
@@ -77,9 +79,7 @@ class _Chain:
 
     def take_counter(self) -> None:
         """Takes the `num_batches_tracked.add_(1)` that PyTorch's layer runs just before."""
-        node = self.norm.prev
-        while node.op in ("placeholder", "get_attr"):
-            node = node.prev
+        node = nodes.previous(self.norm)
         if self.options.running_mean is None or self.options.num_batches_tracked is not None:
             return
         if nodes.name(node) != "add_" or node.args[1:] != (1,) or node.kwargs or node.users:
@@ -106,15 +106,13 @@ class _Chain:
         residual = node.args[node.args[0] is self.last]
         if residual is self.last or not all(map(self._is_like_output, (residual, node))):
             return "the add that follows has another shape, type or layout"
-        if nodes.is_in_place(node) and residual is node.args[0]:
-            is_fresh = nodes.name(residual) in _FRESH or residual.target is dispatch.graph_node
-            if not is_fresh or len(residual.users) > 1:
-                return "the add that follows writes to a tensor that others may read"
-        if not nodes.can_move(self.norm, node):
-            return "what runs before the add could change the layer's inputs"
+        if nodes.is_in_place(node) and residual is node.args[0] and not _is_spare(residual):
+            return "the add that follows writes to a tensor that others may read"
+        if nodes.previous(node) is not self.last:
+            return "other operators run between it and the add"
         self.inputs = (*self.inputs[:3], residual)
         self._take(node)
-        # The residual may not exist any earlier.
+        # The residual may be a placeholder that comes after the layer.
         self.norm = node
         return None
 
@@ -127,7 +125,11 @@ class _Chain:
         if node.op == "output":
             return "its output leaves the module"
         if (activation := _activation(node, self.last)) is None:
-            follower = "another batch norm" if node.target is _run else nodes.name(node) or "a call"
+            follower = (
+                "another batch norm"
+                if node.target is dispatch.run
+                else nodes.name(node) or "a call"
+            )
             return f"its output goes into {follower}"
         weight, residual = value(self.inputs[1]), self.inputs[3]
         is_frozen = not self.options.training and (weight is None or not weight.requires_grad)
@@ -135,8 +137,8 @@ class _Chain:
         needs_gradient = value(node).requires_grad
         if needs_gradient and saves_more and not autograd.stands_in_for_stock(activation.name):
             return f"with {activation.name}, backward would need a tensor that may be changed"
-        if not nodes.can_move(self.last, node) or not self._is_like_output(node):
-            return "what runs before the activation could change its result"
+        if nodes.previous(node) is not self.last or not self._is_like_output(node):
+            return "other operators run between it and the activation"
         name, slope = activation
         self.options = self.options._replace(activation=name, negative_slope=slope)
         self._take(node)

@@ -2,7 +2,6 @@
 
 import inspect
 import operator
-from collections.abc import Iterator
 from typing import Any
 
 import torch
@@ -72,37 +71,9 @@ def drop_questions(graph: fx.Graph) -> None:
             graph.erase_node(node)
 
 
-def between(first: fx.Node, last: fx.Node) -> Iterator[fx.Node]:
-    """The nodes that run after `first` and before `last`."""
-    while (first := first.next) is not last:
-        if first.op not in ("placeholder", "get_attr"):
-            yield first
-
-
-def can_move(node: fx.Node, to: fx.Node) -> bool:
-    """Whether running `node` just before `to`, or `to` just after `node`, changes nothing.
-
-    Each node between them must be one of PyTorch's functions that returns a tensor and writes to
-    none. That leaves out whatever switches autograd or autocast. Nor may it share the running
-    statistics, which batch norm and instance norm write to in spite of their names. Nor may it
-    read integers, which could be the layer's counter, or indices that make it raise.
-    """
-    call = as_batch_norm(node)
-    state = [it for it in (call[1][:3] if call else ()) if it is not None]
-    for other in between(node, to):
-        called = name(other)
-        if not called or called[0] == "_" or value(other) is None or is_in_place(other):
-            return False
-        tensors = (value(it) for it in other.all_input_nodes)
-        if any(it is not None and it.dtype in (torch.int32, torch.int64) for it in tensors):
-            return False
-        if any(shares_memory(it, own) for it in other.all_input_nodes for own in state):
-            return False
-    return True
-
-
-def shares_memory(first: fx.Node, second: fx.Node) -> bool:
-    """Whether two nodes were views of one storage when the graph was captured."""
-    a, b = value(first), value(second)
-    is_strided = all(it is not None and it.layout == torch.strided for it in (a, b))
-    return is_strided and a.untyped_storage() is b.untyped_storage()
+def previous(node: fx.Node) -> fx.Node:
+    """The node that runs just before."""
+    node = node.prev
+    while node.op in ("placeholder", "get_attr"):
+        node = node.prev
+    return node

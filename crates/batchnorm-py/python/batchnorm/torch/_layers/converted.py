@@ -8,7 +8,6 @@ import types
 from collections.abc import Callable
 from typing import Any, NamedTuple
 
-import torch
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
 
@@ -73,29 +72,18 @@ class Forward(Attachment):
     Dynamo guards other callables by identity, and would compile again for each copy of a block.
     """
 
-    # In inference, the layer's own code takes inputs with fewer elements than this.
-    min_elements = 0
-
     def __new__(cls, layer: nn.Module) -> Any:
         # A copy may be of a layer whose class has changed since.
-        attachment: Any = cls
-        function = _replacement(attachment, type(layer).forward, kind_of(layer))
-        return types.MethodType(function, layer)
-
-
-class ForwardInLargeModel(Forward):
-    """Between a large model's calls our code leaves the CPU's caches, and costs 10 µs more."""
-
-    min_elements = 1 << 17
+        return types.MethodType(_replacement(type(layer).forward, kind_of(layer)), layer)
 
 
 @functools.cache
-def _replacement(attachment: type[Forward], original: Any, kind: Kind | None) -> Any:
+def _replacement(original: Any, kind: Kind | None) -> Any:
     dispatch, known = _forward, original if kind else None
-    (run, has_act), least = kind or (normalize.plain, False), attachment.min_elements
+    run, has_act = kind or (normalize.plain, False)
 
     def forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
-        return dispatch(layer, known, run, has_act, least, *args, **kwargs)
+        return dispatch(layer, known, run, has_act, args, kwargs)
 
     # TorchScript compiles the source of the function that this one wraps, in this one's globals.
     names = getattr(original, "__globals__", {})
@@ -103,7 +91,7 @@ def _replacement(attachment: type[Forward], original: Any, kind: Kind | None) ->
     functools.update_wrapper(function, original)
     function.fusable = None if has_act else known, run
     _private.skip_code(function.__code__)
-    METHODS[function] = attachment
+    METHODS[function] = Forward
     return function
 
 
@@ -122,29 +110,22 @@ def _forward(
     known: Any,
     run: Callable[..., Tensor],
     has_act: bool,
-    min_elements: int,
-    /,
-    *args: Any,
-    residual: Tensor | None = None,
-    mask: Tensor | None = None,
-    **kwargs: Any,
+    args: tuple[Any, ...],
+    kwargs: dict[str, Any],
 ) -> Tensor:
     if not is_dynamo_compiling():
         layer = owner(layer, sys._getframe(2))
     forward = type(layer).forward
+    residual, mask = (
+        (kwargs.pop("residual", None), kwargs.pop("mask", None)) if kwargs else (None, None)
+    )
     if residual is not None or mask is not None:
         if forward is not known:
             raise TypeError(f"a {type(layer).__name__} takes no residual and no mask")
+        args = *args, *kwargs.values()
     elif forward is not known or kwargs or len(args) != 1 or _steps_aside(args[0], run):
         return forward(layer, *args, **kwargs)
-    elif (
-        not (is_dynamo_compiling() or layer.training or torch.is_grad_enabled())
-        and args[0].numel() < min_elements
-        # A frozen layer's own code is slower at any size.
-        and run is normalize.plain
-    ):
-        return forward(layer, *args)
-    (input,) = *args, *kwargs.values()
+    (input,) = args
     if has_act:
         return normalize.with_act(run, layer, input, residual, mask)
     return run(layer, input, residual, mask, IDENTITY)

@@ -68,7 +68,7 @@ class Layer(nn.Module):
 
 def is_ours(layer: nn.Module) -> bool:
     """Whether the layer is one of our classes, or has been converted."""
-    return isinstance(layer, Layer) or issubclass(kind_at(layer, "forward") or object, Forward)
+    return isinstance(layer, Layer) or kind_at(layer, "forward") is Forward
 
 
 class _BatchNorm(Layer):

@@ -20,12 +20,12 @@ def describe(
     layer: Any, input: Tensor, residual: Tensor | None, mask: Tensor | None, activation: Activation
 ) -> tuple[Inputs, Options]:
     """The call that one of PyTorch's layers makes."""
-    mean = variance = counter = None
-    training, momentum = layer.training, layer.momentum
-    if not training or layer.track_running_stats:
-        mean = _private.buffer(layer, "running_mean")
-        variance = _private.buffer(layer, "running_var")
-        counter = _private.buffer(layer, "num_batches_tracked") if training else None
+    mean, variance, weight, bias = _private.statistics_and_parameters(layer)
+    training, momentum, counter = layer.training, layer.momentum, None
+    if training and layer.track_running_stats:
+        counter = _private.buffer(layer, "num_batches_tracked")
+    elif training:
+        mean = variance = None
     options = Options(
         mean,
         variance,
@@ -43,7 +43,6 @@ def describe(
     ):
         # `Module.type` converts the counter too, and a partial load can leave it on `meta`.
         options = options._replace(num_batches_tracked=None, momentum=stock.count_batch(options))
-    weight, bias = _private.parameter(layer, "weight"), _private.parameter(layer, "bias")
     return (input, weight, bias, residual), options
 
 
@@ -52,22 +51,22 @@ def plain(
 ) -> Tensor:
     """Runs one of PyTorch's layers."""
     _private.check_rank(layer, input)
-    return run(*describe(layer, input, residual, mask, activation))
+    inputs, options = describe(layer, input, residual, mask, activation)
+    return run(inputs, options)
 
 
 def frozen(
     layer: Any, input: Tensor, residual: Tensor | None, mask: Tensor | None, activation: Activation
 ) -> Tensor:
     """Runs a layer that keeps all four tensors as buffers, and has no training mode."""
-    names = "weight", "bias", "running_mean", "running_var"
-    tensors = [_private.buffer(layer, name) for name in names]
+    tensors = list(_private.statistics_and_parameters(layer))
     # The original is elementwise arithmetic, so it promotes types and broadcasts.
     if any(it.dtype != input.dtype for it in tensors):
         dtype = input.dtype
         for it in tensors:
             dtype = torch.promote_types(dtype, it.dtype)
         input, tensors = input.to(dtype), [it.to(dtype) for it in tensors]
-    weight, bias, mean, variance = tensors
+    mean, variance, weight, bias = tensors
     if input.dim() != 4 or input.shape[1] != weight.shape[0]:
         input = torch.broadcast_tensors(input, weight.view(1, -1, 1, 1))[0]
     eps, (name, slope) = layer.__dict__.get("eps", FROZEN_EPSILON), activation
@@ -83,8 +82,11 @@ def with_act(
     """Runs a layer that ends with timm's `drop` and `act` modules."""
     # Hooks on those may come and go between the two runs of a checkpoint.
     if torch.compiler.is_dynamo_compiling() or not _private.may_be_recomputed():
-        activation = activations.of_module(layer.act)
-        if activation is not None and activations.of_module(layer.drop) == IDENTITY:
+        activation = activations.of_module(_private.child(layer, "act"))
+        if (
+            activation is not None
+            and activations.of_module(_private.child(layer, "drop")) == IDENTITY
+        ):
             return normalize(layer, input, residual, mask, activation)
     y = layer.act(layer.drop(normalize(layer, input, residual, mask, IDENTITY)))
     return finish(y, None, mask, IDENTITY)

@@ -4,6 +4,7 @@ What a node saves must not change in place before backward. So where PyTorch's o
 have saved a tensor, this node saves a copy of it, or nothing, or can do without it.
 """
 
+import functools
 from typing import Any
 
 import torch
@@ -24,8 +25,11 @@ _LIKE_STOCK = None, "relu"
 # place. Backward then computes it again.
 REDONE = tuple(name for name in FROM_OUTPUT if name not in _LIKE_STOCK)
 
+# From this size, `dx` takes the place of a `dy` that nothing else holds, which is still in a cache.
+_RECYCLED_BYTES = 1 << 18
 
-def run(inputs: Inputs, options: Options) -> Tensor:
+
+def run(inputs: Inputs, options: Options, is_spare: bool) -> Tensor:
     """Runs a call in the extension, and records it if a gradient may be asked for."""
     input, weight, bias, residual = inputs
     if not torch.is_grad_enabled() or not (
@@ -34,10 +38,10 @@ def run(inputs: Inputs, options: Options) -> Tensor:
         or (bias is not None and bias.requires_grad)
         or (residual is not None and residual.requires_grad)
     ):
-        return context(options.backend).forward(inputs, options)
+        return context(options.backend).forward(inputs, options, is_spare)
     if bias is not None and options.activation not in _LIKE_STOCK:
         bias = bias.clone()
-    return BatchNorm.apply(input, weight, bias, residual, options)
+    return _record(input, weight, bias, residual, options)
 
 
 def stands_in_for_stock(activation: str | None) -> bool:
@@ -81,6 +85,11 @@ class BatchNorm(torch.autograd.Function):
 
     @staticmethod
     def backward(ctx: Any, dy: Tensor) -> tuple[Tensor | None, ...]:
+        is_plain = type(dy) in PLAIN_TYPES and not (
+            torch.is_grad_enabled() or _private.needs_stock()
+        )
+        may_be_spare = is_plain and dy.is_cpu and dy.nbytes >= _RECYCLED_BYTES
+        holders = _private.holders(dy, ctx) if may_be_spare else None
         input, weight, bias, residual, y, statistics, workspace, mask = ctx.saved_tensors
         options, wanted = ctx.options, ctx.needs_input_grad
         if mask is not options.mask:
@@ -97,9 +106,7 @@ class BatchNorm(torch.autograd.Function):
         if options.activation not in FROM_INPUT:
             bias = residual = None
 
-        if options.group is None and (
-            torch.is_grad_enabled() or type(dy) not in PLAIN_TYPES or _private.needs_stock()
-        ):
+        if options.group is None and not is_plain:
             return *stock.backward(dy, (input, weight, bias, residual), options, y, wanted), None
         # Where nothing follows the add, the residual's gradient is `dy` itself.
         passes_dy = wanted[3] and options.activation is None and options.mask is None
@@ -110,6 +117,7 @@ class BatchNorm(torch.autograd.Function):
                 options,
                 (y, statistics, workspace, ctx.record),
                 (*wanted[:3], wanted[3] and not passes_dy),
+                holders is not None and not passes_dy and holders == _holders_when_alone(),
             )
         except (Opaque, Unsupported) as cause:
             if options.group is not None:
@@ -118,6 +126,30 @@ class BatchNorm(torch.autograd.Function):
                 cuda.give_way(cause, dy, options)
             return *stock.backward(dy, (input, weight, bias, residual), options, y, wanted), None
         return dx, dweight, dbias, dy if passes_dy else dresidual, None
+
+
+_record = _private.recorder(BatchNorm)
+
+
+@functools.cache
+def _holders_when_alone() -> tuple[int, ...] | None:
+    """What `holders` gives for a new gradient. That depends on Python's and PyTorch's versions."""
+    found = []
+
+    class Probe(torch.autograd.Function):
+        @staticmethod
+        def forward(ctx: Any, x: Tensor) -> Tensor:
+            return -x
+
+        @staticmethod
+        def backward(ctx: Any, dy: Tensor) -> Tensor:
+            found.append(_private.holders(dy, ctx))
+            return dy
+
+    with torch.inference_mode(False), torch.enable_grad():
+        x = torch.zeros((), device="cpu", requires_grad=True)
+        torch.autograd.grad(-Probe.apply(x), x)
+    return found[0]
 
 
 class _Watch:

@@ -72,8 +72,13 @@ def batch_norm(
     return run((input, weight, bias, residual), options)
 
 
-def run(inputs: Inputs, options: Options, remark: str | None = None) -> Tensor:
-    """Runs a call in the extension where it can, and else in PyTorch's own operators."""
+def run(
+    inputs: Inputs, options: Options, remark: str | None = None, is_spare: bool = False
+) -> Tensor:
+    """Runs a call in the extension where it can, and else in PyTorch's own operators.
+
+    The observer is given the `remark`. An input that `is_spare` may be overwritten.
+    """
     input, weight, bias, residual = inputs
     if (residual is not None or options.mask is not None) and isinstance(input, Tensor):
         if options.mask is not None:
@@ -95,7 +100,12 @@ def run(inputs: Inputs, options: Options, remark: str | None = None) -> Tensor:
         refusal = "PyTorch is recording or transforming its operators"
     if refusal is None:
         try:
-            y = _run_native(inputs, options)
+            if not _private.has_function_mode():
+                y = autograd.run(inputs, options, is_spare)
+            else:
+                # Each of the extension's questions to a tensor would go through the mode.
+                with _private.without_function_modes():
+                    y = autograd.run(inputs, options, is_spare)
         except Unsupported as cause:
             refusal = cuda.give_way(cause, input, options)
         except Opaque as cause:
@@ -107,14 +117,6 @@ def run(inputs: Inputs, options: Options, remark: str | None = None) -> Tensor:
     if (observe := observer.get()) is not None:
         observe(inputs, options, refusal is None, refusal or remark)
     return y
-
-
-def _run_native(inputs: Inputs, options: Options) -> Tensor:
-    if not _private.has_function_mode():
-        return autograd.run(inputs, options)
-    # Each of the extension's questions to a tensor would go through the mode.
-    with _private.without_function_modes():
-        return autograd.run(inputs, options)
 
 
 def _refusal(inputs: Inputs, options: Options) -> str | None:

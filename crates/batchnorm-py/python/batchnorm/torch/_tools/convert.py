@@ -5,17 +5,10 @@ from typing import TypeVar
 from torch import nn
 
 from .. import _private
-from .._graph import fold as folding
-from .._graph.capture import Folded, Fused, is_large
+from .._graph.capture import Fused
 from .._layers.activated import Activated
 from .._layers.attach import attach, detach
-from .._layers.converted import (
-    Forward,
-    ForwardInLargeModel,
-    is_batch_norm,
-    kind_of,
-    report_left_alone,
-)
+from .._layers.converted import Forward, is_batch_norm, kind_of, report_left_alone
 from .._layers.modules import Layer, is_ours
 from .._layers.sync import SyncBatchNorm
 
@@ -38,33 +31,18 @@ def convert(model: Model, *, fuse: bool = False) -> Model:
         fuse: also fuse each layer with the add and the activation that follow it. The first calls
             then take seconds, while TorchDynamo captures the model's graphs.
     """
-    forward = ForwardInLargeModel if is_large(model) else Forward
     for name, module in model.named_modules():
         if "forward" not in vars(module) and kind_of(module):
-            attach(module, "forward", forward)
+            attach(module, "forward", Forward)
         elif is_batch_norm(module) and not is_ours(module):
             report_left_alone(name, module)
     if fuse:
-        _capture(model, Fused)
-    return model
-
-
-def fold(model: Model) -> Model:
-    """Converts the model with `fuse=True`, merges batch norms into weights, and returns it.
-
-    A batch norm in evaluation mode is merged into the convolution or linear layer before it, in
-    calls on the CPU that record no gradients. The merged weights are kept beside the model's own,
-    which do not change, and are made again when those do. Call this again after changing only a
-    small part of a convolution's or linear layer's weight through `.data` or in inference mode.
-    """
-    _capture(convert(model), Folded)
-    for layer in filter(is_batch_norm, model.modules()):
-        folding.forget(layer)
+        _capture(model)
     return model
 
 
 def revert(model: Model) -> Model:
-    """Undoes `convert`, `fold` and our `convert_sync_batchnorm` in place, and returns the model."""
+    """Undoes `convert` and our `convert_sync_batchnorm` in place, and returns the model."""
     own = {it.norm for it in model.modules() if isinstance(it, Activated)}
     for module in model.modules():
         for kind in (Forward, Fused):
@@ -78,13 +56,12 @@ def revert(model: Model) -> Model:
     return model
 
 
-def _capture(module: nn.Module, kind: type[Fused]) -> int:
+def _capture(module: nn.Module) -> int:
     """Returns how many levels down the nearest batch norm is, or more than `_REACH`."""
     if is_batch_norm(module) or isinstance(module, Activated):
         return 0
-    depth = 1 + min((_capture(it, kind) for it in module.children()), default=_REACH)
-    present = getattr(module, _private.COMPILED_CALL, None)
-    is_free = present is None or (isinstance(present, Fused) and not isinstance(present, kind))
+    depth = 1 + min((_capture(it) for it in module.children()), default=_REACH)
+    is_free = getattr(module, _private.COMPILED_CALL, None) is None
     if depth <= _REACH and is_free and _private.IS_COMPLETE:
-        attach(module, _private.COMPILED_CALL, kind)
+        attach(module, _private.COMPILED_CALL, Fused)
     return depth

@@ -7,7 +7,6 @@ from torch import nn
 from torch.nn.parameter import is_lazy
 
 from .. import _private
-from .._graph import fold
 from .._graph.capture import Fused
 from .._layers.activated import Activated
 from .._layers.converted import is_batch_norm
@@ -15,6 +14,7 @@ from .._layers.modules import is_ours
 from .._layers.sync import SyncBatchNorm
 from .._operator import dispatch
 from .._operator.call import Inputs, Options, context
+from . import fold
 
 
 class Row(NamedTuple):
@@ -42,7 +42,8 @@ def summary(model: nn.Module, /, *args: Any, **kwargs: Any) -> Summary:
     The call is made in the present mode, with or without gradients. Afterwards the model's buffers
     and PyTorch's random numbers are as they were.
     """
-    layers = {name: it for name, it in model.named_modules() if is_batch_norm(it)}
+    modules = dict(fold.named_modules(model))
+    layers = {name: it for name, it in modules.items() if is_batch_norm(it)}
     tensors = ((getattr(it, key, None), name) for name, it in layers.items() for key in _OWN)
     owners = {id(tensor): name for tensor, name in tensors if tensor is not None}
     calls: dict[str, list[tuple[tuple[str, ...], str, str | None]]] = {it: [] for it in layers}
@@ -58,7 +59,7 @@ def summary(model: nn.Module, /, *args: Any, **kwargs: Any) -> Summary:
 
     buffers = [
         (module, key, it, it.clone())
-        for module in model.modules()
+        for module in modules.values()
         for key, it in module.named_buffers(recurse=False)
         if not is_lazy(it)
     ]
@@ -77,8 +78,8 @@ def summary(model: nn.Module, /, *args: Any, **kwargs: Any) -> Summary:
     for name, seen in calls.items():
         for fused, runs_on, remark in seen or [((), *_unseen(layers[name]))]:
             if remark is None and not fused and name in layers:
-                remark = _why_not_captured(model, name)
-            rows.append(Row(_label(model, name), fused, runs_on, remark or ""))
+                remark = _why_not_captured(modules, name)
+            rows.append(Row(_label(modules, name), fused, runs_on, remark or ""))
     return rows
 
 
@@ -90,19 +91,19 @@ def _unseen(layer: nn.Module) -> tuple[str, str]:
     if isinstance(layer, SyncBatchNorm) and layer.training and layer.peers() is not None:
         return "all ranks", "it is synchronised"
     if is_ours(layer):
-        return "PyTorch", "it was not called, or its input is too small or is not a plain tensor"
+        return "PyTorch", "it was not called, or its input is not a plain tensor"
     return "PyTorch", "it is not converted"
 
 
-def _why_not_captured(model: nn.Module, name: str) -> str:
+def _why_not_captured(modules: dict[str, nn.Module], name: str) -> str:
     while name:
         name = name.rpartition(".")[0]
-        fused = getattr(model.get_submodule(name), _private.COMPILED_CALL, None)
+        fused = getattr(modules[name], _private.COMPILED_CALL, None)
         if isinstance(fused, Fused) and fused.remark is not None:
             return f"{name or 'the model'} runs in Python: {fused.remark}"
     return "it is not inside a module that was converted with fuse=True"
 
 
-def _label(model: nn.Module, name: str) -> str:
+def _label(modules: dict[str, nn.Module], name: str) -> str:
     parent = name.rpartition(".")[0]
-    return (parent if isinstance(model.get_submodule(parent), Activated) else name) or "the model"
+    return (parent if isinstance(modules[parent], Activated) else name) or "the model"
