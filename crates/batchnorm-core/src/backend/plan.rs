@@ -202,7 +202,7 @@ impl Plan {
 
 fn zero_fresh_outputs(op: &Op) {
     for (arg, _) in op.accesses.iter().filter(|it| it.1 == Access::Write) {
-        if let Some(buffer) = op.buffers[arg as usize].filter(|it| it.is_uninit) {
+        if let Some(buffer) = op.buffers[arg as usize].filter(Buffer::is_uninit) {
             // SAFETY: it was made from a mutable host slice of this size, which the op borrows.
             unsafe {
                 buffer.address().cast_mut().write_bytes(0, buffer.len() * buffer.scalar().size())

@@ -2,22 +2,51 @@
 
 use std::marker::PhantomData;
 use std::mem::MaybeUninit;
+use std::num::NonZeroU64;
 
 use crate::error::{Error, Result};
-use crate::types::{Device, Scalar, Stored};
+use crate::types::{DType, Device, Scalar, Stored};
 
 /// Memory that a call reads. References to slices, arrays and vectors convert into it.
 #[derive(Clone, Copy, Debug)]
 pub struct Buffer<'a> {
     address: *mut u8,
     len: usize,
-    scalar: Scalar,
-    /// 0 for the host, or else one more than the GPU's ordinal. An op moves two dozen buffers with
-    /// each option that it is given, so they are kept small.
-    device: u32,
-    /// Whether it came from [`BufferMut::from_uninit`].
-    pub(crate) is_uninit: bool,
+    kind: Kind,
     borrow: PhantomData<&'a [u8]>,
+}
+
+/// A buffer's type and device in one word. Every call moves two dozen buffers about, and small fields
+/// would be written one by one and then read together, for which the processor must wait.
+///
+/// The low half is 0 for the host, or else one more than the GPU's ordinal. The high half has an
+/// index into [`Self::SCALARS`], and two flags.
+#[derive(Clone, Copy, Debug)]
+struct Kind(NonZeroU64);
+
+impl Kind {
+    const SCALARS: [Scalar; 6] = {
+        let [a, b, c, d] = DType::ALL;
+        use Scalar::*;
+        [Float(a), Float(b), Float(c), Float(d), U8, U64]
+    };
+    const ALWAYS: NonZeroU64 = NonZeroU64::new(1 << 63).unwrap();
+    const UNINIT: u64 = 1 << 62;
+
+    #[inline(always)]
+    fn new(scalar: Scalar, device: u32) -> Self {
+        let index = match scalar {
+            Scalar::Float(dtype) => dtype as u64,
+            Scalar::U8 => 4,
+            Scalar::U64 => 5,
+        };
+        Self(Self::ALWAYS | index << 32 | u64::from(device))
+    }
+
+    #[inline(always)]
+    fn device(self) -> u32 {
+        self.0.get() as u32
+    }
 }
 
 // SAFETY: it stands for a shared slice of plain numbers.
@@ -40,19 +69,12 @@ impl<'a> Buffer<'a> {
         scalar: impl Into<Scalar>,
         device: Device,
     ) -> Self {
-        Self {
-            address: address.cast_mut(),
-            len,
-            scalar: scalar.into(),
-            device: match device {
-                Device::Host => 0,
-                Device::Cuda(ordinal) => {
-                    u32::try_from(ordinal).unwrap_or(u32::MAX).saturating_add(1)
-                }
-            },
-            is_uninit: false,
-            borrow: PhantomData,
-        }
+        let device = match device {
+            Device::Host => 0,
+            Device::Cuda(ordinal) => u32::try_from(ordinal).unwrap_or(u32::MAX).saturating_add(1),
+        };
+        let kind = Kind::new(scalar.into(), device);
+        Self { address: address.cast_mut(), len, kind, borrow: PhantomData }
     }
 
     /// The first value's address on [`Self::device`].
@@ -71,28 +93,34 @@ impl<'a> Buffer<'a> {
     }
 
     /// What it holds.
+    #[inline]
     pub fn scalar(&self) -> Scalar {
-        self.scalar
+        Kind::SCALARS[(self.kind.0.get() >> 32) as u8 as usize]
     }
 
     /// Where it is.
     #[inline]
     pub fn device(&self) -> Device {
-        self.device.checked_sub(1).map_or(Device::Host, |ordinal| Device::Cuda(ordinal as usize))
+        let ordinal = self.kind.device().checked_sub(1);
+        ordinal.map_or(Device::Host, |ordinal| Device::Cuda(ordinal as usize))
     }
 
     /// Whether it holds aligned values of this type, on the device of `other`.
     #[inline(always)]
     pub(crate) fn fits(&self, scalar: Scalar, other: &Self) -> bool {
-        (self.scalar == scalar)
-            & (self.device == other.device)
+        (self.kind.0.get() & !Kind::UNINIT == Kind::new(scalar, other.kind.device()).0.get())
             & (self.address.addr() & (scalar.size() - 1) == 0)
+    }
+
+    /// Whether it came from [`BufferMut::from_uninit`].
+    pub(crate) fn is_uninit(&self) -> bool {
+        self.kind.0.get() & Kind::UNINIT != 0
     }
 
     fn host<T: Stored>(slice: *const [T]) -> Self {
         let len = slice.len() * (size_of::<T>() / T::SCALAR.size());
         let address = slice.cast::<u8>().cast_mut();
-        Self { address, len, scalar: T::SCALAR, device: 0, is_uninit: false, borrow: PhantomData }
+        Self { address, len, kind: Kind::new(T::SCALAR, 0), borrow: PhantomData }
     }
 }
 
@@ -109,6 +137,7 @@ impl<'a> BufferMut<'a> {
     /// or writes, the call's other arguments included. They must be initialised if the call also
     /// reads them (in place, or accumulating). Under a [`ViewMut`](crate::ViewMut) this concerns only
     /// the elements and padding that the layout names.
+    #[inline]
     pub unsafe fn from_raw_parts(
         address: *mut u8,
         len: usize,
@@ -127,7 +156,8 @@ impl<'a> BufferMut<'a> {
     /// No call may read it before then, as running in place or accumulating would.
     #[inline]
     pub unsafe fn from_uninit<T: Stored>(memory: &'a mut [MaybeUninit<T>]) -> Self {
-        Self(Buffer { is_uninit: true, ..Buffer::host(&raw mut *memory as *const [T]) })
+        let buffer = Buffer::host(&raw mut *memory as *const [T]);
+        Self(Buffer { kind: Kind(buffer.kind.0 | Kind::UNINIT), ..buffer })
     }
 
     /// The same memory, to read.

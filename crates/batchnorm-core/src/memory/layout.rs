@@ -118,16 +118,14 @@ impl Layout {
             return Err(Invalid::StrideCount { expected: rank, actual: strides.len() }.into());
         }
         let mut layout = Self {
-            dims: [0; MAX_RANK],
-            strides: [0; MAX_RANK],
+            dims: std::array::from_fn(|axis| dims.get(axis).copied().unwrap_or(0)),
+            strides: std::array::from_fn(|axis| strides.get(axis).copied().unwrap_or(0)),
             span: 0,
             rank: rank as u8,
             channel_axis: channel_axis as u8,
             block: block as u8,
             overlaps: false,
         };
-        layout.dims[..rank].copy_from_slice(dims);
-        layout.strides[..rank].copy_from_slice(strides);
         if !dims.contains(&0) {
             layout.measure();
         }
@@ -141,11 +139,14 @@ impl Layout {
 
     /// Finds the span, and whether each axis steps clear of all the axes with smaller strides.
     fn measure(&mut self) {
-        let mut axes: ArrayVec<_, MAX_RANK> = (0..self.rank())
-            .map(|axis| (self.strides[axis], self.steps(axis)))
-            .filter(|&(_, steps)| steps > 1)
-            .collect();
-        axes.sort_unstable();
+        // Taken from the last, the axes of a row-major tensor are already in order.
+        let mut axes = ArrayVec::<_, MAX_RANK>::new();
+        for axis in (0..self.rank()).rev().filter(|&axis| self.steps(axis) > 1) {
+            axes.push((self.strides[axis], self.steps(axis)));
+        }
+        if !axes.is_sorted() {
+            axes.sort_unstable();
+        }
         self.span = self.block();
         for (stride, steps) in axes {
             self.overlaps |= stride < self.span;
