@@ -11,13 +11,20 @@ use batchnorm_c::*;
 
 const DIMS: [usize; 4] = [2, 16, 2, 2];
 const CHANNELS: usize = DIMS[1];
+const LEN: usize = DIMS[0] * DIMS[1] * DIMS[2] * DIMS[3];
 
 type Pass = unsafe extern "C" fn(*const Context, *const Args) -> Status;
 
-/// x, y, dy, dx; the scale, the shift, the running mean and variance, dscale, dshift; and saved.
-fn memory() -> ([Vec<f32>; 4], [Vec<f32>; 6], Vec<f32>) {
-    let ramp = |len: usize| (1..=len).map(|index| (index % 7 + 1) as f32).collect();
-    ([DIMS.iter().product(); 4].map(ramp), [CHANNELS; 6].map(ramp), ramp(4 * CHANNELS))
+/// x, y, dy, dx; the scale, the shift, the running mean and variance, dscale, dshift; and saved. Each
+/// side has its own, at the same place in a page, since alignment changes the kernels' time.
+#[repr(align(4096))]
+struct Arrays([[f32; LEN]; 4], [[f32; CHANNELS]; 6], [f32; 4 * CHANNELS]);
+
+fn arrays() -> Box<Arrays> {
+    fn ramp<const N: usize>() -> [f32; N] {
+        std::array::from_fn(|index| (index % 7 + 1) as f32)
+    }
+    Box::new(Arrays([ramp(); 4], [ramp(); 6], ramp()))
 }
 
 fn tensor(values: &mut [f32], shape: &[i64], strides: &[i64]) -> DLTensor {
@@ -42,27 +49,27 @@ fn time(mut call: impl FnMut()) -> f64 {
 fn main() -> Result<()> {
     let (layout, rust_context) =
         (Layout::channels_first(&DIMS)?, batchnorm::Context::builder().build()?);
-    let ([x, mut y, dy, mut dx], small, mut saved) = memory();
-    let [scale, shift, mut mean, mut variance, mut dscale, mut dshift] = small;
+    let Arrays([x, y, dy, dx], [scale, shift, mean, variance, dscale, dshift], saved) =
+        &mut *arrays();
     let mut record = ForwardRecord::default();
     let mut from_rust = |pass| {
-        let x = View::new(&x, &layout)?;
+        let x = View::new(&*x, &layout)?;
         let op = match pass {
-            "inference" => Op::inference(x, ViewMut::new(&mut y, &layout)?, &mean, &variance),
-            "forward" => Op::forward(x, ViewMut::new(&mut y, &layout)?)
-                .update(Running::new(&mut mean, &mut variance))
-                .save(SavedMut::lent(&mut saved))
+            "inference" => Op::inference(x, ViewMut::new(&mut *y, &layout)?, &*mean, &*variance),
+            "forward" => Op::forward(x, ViewMut::new(&mut *y, &layout)?)
+                .update(Running::new(&mut *mean, &mut *variance))
+                .save(SavedMut::lent(&mut *saved))
                 .record(&mut record),
-            _ => Op::backward(x, View::new(&dy, &layout)?, SavedRef::new(&saved, &record))
-                .output(View::new(&y, &layout)?)
-                .dx(ViewMut::new(&mut dx, &layout)?)
-                .dscale(&mut dscale)
-                .dshift(&mut dshift),
+            _ => Op::backward(x, View::new(&*dy, &layout)?, SavedRef::new(&*saved, &record))
+                .output(View::new(&*y, &layout)?)
+                .dx(ViewMut::new(&mut *dx, &layout)?)
+                .dscale(&mut *dscale)
+                .dshift(&mut *dshift),
         };
-        rust_context.run(op.scale(&scale).shift(&shift).activation(Activation::Relu))
+        rust_context.run(op.scale(&*scale).shift(&*shift).activation(Activation::Relu))
     };
 
-    let (mut large, mut small, mut saved) = memory();
+    let Arrays(large, small, saved) = &mut *arrays();
     let signed = |values: &[usize]| values.iter().map(|&value| value as i64).collect::<Vec<_>>();
     let (shape, strides) = (signed(&DIMS), signed(layout.strides()));
     let large = large.each_mut().map(|values| tensor(values, &shape, &strides));
@@ -72,7 +79,7 @@ fn main() -> Result<()> {
         small.each_ref().map(std::ptr::from_ref);
     let args = Args { x, y, dy, dx, activation: c"relu".as_ptr(), ..batchnorm_default_args() };
     let args = Args { scale, shift, running_mean, running_variance, dscale, dshift, ..args };
-    let saved = Memory { bytes: size_of_val(&*saved), data: saved.as_mut_ptr().cast() };
+    let saved = Memory { bytes: size_of_val(saved), data: saved.as_mut_ptr().cast() };
     let (mut record, mut context) = (Record::default(), null_mut());
     let training = Args { record: &mut record, saved, ..args };
     // SAFETY: the pointers are null or valid.

@@ -255,7 +255,8 @@ enum batchnorm_status batchnorm_backward_from_statistics(const struct batchnorm_
 
 // Stores in `*sizes` how much memory a pass can use with these arguments, and runs nothing. `pass`
 // is one of the `BATCHNORM_PASS_` constants. `saved`, `workspace` and `scratch` may still be empty,
-// but all else must be as it will be in the call.
+// but all else must be as it will be in the call. To ask about a backward pass before forward has
+// run, leave `record` NULL and give forward's arguments too.
 //
 // # Safety
 //

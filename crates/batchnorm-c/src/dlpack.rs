@@ -13,7 +13,7 @@ use crate::error::{Failure, Result, invalid};
 
 /// DLPack's `DLDevice`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs, reason = "DLPack documents the fields")]
 pub struct DLDevice {
     pub device_type: i32,
@@ -22,7 +22,7 @@ pub struct DLDevice {
 
 /// DLPack's `DLDataType`.
 #[repr(C)]
-#[derive(Clone, Copy, Debug)]
+#[derive(Clone, Copy, Debug, PartialEq)]
 #[allow(missing_docs, reason = "DLPack documents the fields")]
 pub struct DLDataType {
     pub code: u8,
@@ -55,11 +55,50 @@ const FLOAT: u8 = 2;
 const BFLOAT: u8 = 4;
 const BOOL: u8 = 6;
 
+impl DLTensor {
+    /// Null if its `data` is.
+    pub(crate) fn address(&self) -> *mut u8 {
+        let offset = if self.data.is_null() { 0 } else { self.byte_offset as usize };
+        self.data.cast::<u8>().wrapping_add(offset)
+    }
+
+    /// Whether it differs from `x` in its address alone.
+    ///
+    /// # Safety
+    ///
+    /// That of [`Tensor::new`], which has passed `x`.
+    #[inline(always)]
+    pub(crate) unsafe fn is_like(&self, x: &Self) -> bool {
+        let same = |a: *const i64, b: *const i64| match (a.is_null(), b.is_null()) {
+            (false, false) => (0..x.ndim as usize).all(|axis| {
+                // SAFETY: the caller promises that many.
+                unsafe { *a.add(axis) == *b.add(axis) }
+            }),
+            (a, b) => a == b,
+        };
+        (self.device, self.ndim, self.dtype) == (x.device, x.ndim, x.dtype)
+            && same(self.shape, x.shape)
+            && same(self.strides, x.strides)
+    }
+
+    /// Whether it is a plain vector of `len` values of this parameter type, beside `x`.
+    ///
+    /// # Safety
+    ///
+    /// That of [`Tensor::new`].
+    #[inline(always)]
+    pub(crate) unsafe fn is_vector(&self, len: usize, dtype: DType, x: &Self) -> bool {
+        let dtype = DLDataType { code: FLOAT, bits: 8 * dtype.size() as u8, lanes: 1 };
+        (self.device, self.ndim, self.dtype) == (x.device, 1, dtype)
+            // SAFETY: the caller promises a value at each that is not null.
+            && unsafe { (self.shape.as_ref(), self.strides.as_ref().unwrap_or(&1)) } == (Some(&(len as i64)), &1)
+    }
+}
+
 /// A [`DLTensor`] of a type and on a device that we know.
 #[derive(Clone, Copy)]
 pub(crate) struct Tensor<'a> {
     pub(crate) name: &'static str,
-    /// Null if the tensor's `data` is.
     pub(crate) address: *mut u8,
     pub(crate) scalar: Scalar,
     pub(crate) device: Device,
@@ -74,7 +113,7 @@ impl<'a> Tensor<'a> {
     /// `tensor` has `ndim` values at `shape` and at `strides`, unless those are null.
     #[inline(always)]
     pub(crate) unsafe fn new(name: &'static str, tensor: &'a DLTensor) -> Result<Self> {
-        let DLTensor { data, device, ndim, dtype, shape, strides, byte_offset } = *tensor;
+        let DLTensor { device, ndim, dtype, shape, strides, .. } = *tensor;
         let scalar = match (dtype.code, dtype.bits, dtype.lanes) {
             (FLOAT, 32, 1) => DType::F32.into(),
             (FLOAT, 64, 1) => DType::F64.into(),
@@ -107,20 +146,18 @@ impl<'a> Tensor<'a> {
         if shape.iter().any(|&dim| usize::try_from(dim).is_err()) {
             invalid!("{name} must not have a negative dimension, got shape {shape:?}");
         }
-        let offset = if data.is_null() { 0 } else { byte_offset as usize };
-        let address = data.cast::<u8>().wrapping_add(offset);
-        Ok(Self { name, address, scalar, device, shape, strides: per_axis(strides) })
-    }
-
-    #[inline]
-    pub(crate) fn has_layout_of(&self, other: &Self) -> bool {
-        // For so few values, a loop is faster than the library call that `==` makes.
-        let same = |a: &[i64], b: &[i64]| a.iter().eq(b);
-        same(self.shape, other.shape)
-            && same(self.strides.unwrap_or_default(), other.strides.unwrap_or_default())
+        Ok(Self {
+            name,
+            address: tensor.address(),
+            scalar,
+            device,
+            shape,
+            strides: per_axis(strides),
+        })
     }
 
     /// A negative axis counts from the end.
+    #[inline(always)]
     pub(crate) fn layout(&self, channel_axis: i32) -> Result<Layout> {
         let Self { name, shape, .. } = *self;
         let from = if channel_axis < 0 { shape.len() } else { 0 };
@@ -145,7 +182,6 @@ impl<'a> Tensor<'a> {
     }
 
     /// The number of its values, which must be in row-major order without gaps.
-    #[inline]
     pub(crate) fn contiguous_len(&self) -> Result<usize> {
         let Self { name, shape, strides, .. } = *self;
         let mut len = 1usize;

@@ -1,8 +1,8 @@
 //! The memory that a caller lends to one call, with the checks that Rust's borrows make for a Rust
 //! caller.
 //!
-//! Its functions are always inlined: passing their results through memory would cost a small call
-//! more than the checks do.
+//! Nearly every argument is like `x` or has a value for each channel. Those are recognised with a few
+//! comparisons, since translating each one in full would nearly double the time of a small call.
 
 use std::cell::RefCell;
 use std::ops::Range;
@@ -10,14 +10,14 @@ use std::ptr::without_provenance_mut;
 
 use arrayvec::ArrayVec;
 use batchnorm::memory::Scalar;
-use batchnorm::{Buffer, BufferMut, Device, Layout, View, ViewMut};
+use batchnorm::{Buffer, BufferMut, DType, Device, Layout, View, ViewMut};
 
 use crate::dlpack::Tensor;
 use crate::error::{Failure, Result, invalid};
-use crate::{DLTensor, Memory};
+use crate::{DLTensor, Memory, Status};
 
-/// More than any pass takes.
-const MOST_ARGUMENTS: usize = 24;
+/// More than any pass reads, or writes.
+const MOST_ARGUMENTS: usize = 16;
 
 /// An address that is aligned for every type, for memory that is never touched.
 pub(crate) const UNTOUCHED: *mut u8 = without_provenance_mut(size_of::<u64>());
@@ -32,6 +32,16 @@ pub(crate) struct Region {
     device: Device,
     /// Whether all of it is the argument's. Another one's elements may lie in its gaps.
     is_dense: bool,
+}
+
+impl Region {
+    fn of(
+        &Tensor { name, address, scalar, device, .. }: &Tensor,
+        len: usize,
+        is_dense: bool,
+    ) -> Self {
+        Self { name, address, len, scalar, device, is_dense }
+    }
 }
 
 /// A large tensor.
@@ -60,19 +70,20 @@ struct Loan {
     name: &'static str,
     bytes: Range<usize>,
     is_dense: bool,
-    is_written: bool,
 }
 
 /// Turns a call's arguments into buffers and views, of which none that is written overlaps another.
 pub(crate) struct Loans<'a> {
-    x: Tensor<'a>,
-    x_layout: &'a Layout,
-    x_is_dense: bool,
+    x: &'a DLTensor,
+    x_region: Region,
+    pub(crate) x_layout: &'a Layout,
+    pub(crate) dtype: DType,
     channel_axis: i32,
-    loans: RefCell<ArrayVec<Loan, MOST_ARGUMENTS>>,
+    /// One list for each [`Access`].
+    loans: RefCell<[ArrayVec<Loan, MOST_ARGUMENTS>; 2]>,
 }
 
-impl<'a> Loans<'a> {
+impl Loans<'_> {
     /// Hands `work` the loans of a call on `x`. They are too large to return cheaply.
     ///
     /// # Safety
@@ -85,21 +96,21 @@ impl<'a> Loans<'a> {
         channel_axis: i32,
         work: impl FnOnce(&Loans) -> Result<T>,
     ) -> Result<T> {
-        let x = required("x", Self::tensor("x", x)?)?;
-        let x_layout = &x.layout(channel_axis)?;
-        let (x_is_dense, loans) = (has_no_gaps(x_layout), RefCell::default());
-        work(&Loans { x, x_layout, x_is_dense, channel_axis, loans })
+        // SAFETY: the caller's promise.
+        let x = required("x", unsafe { x.as_ref() })?;
+        // SAFETY: likewise.
+        let tensor = unsafe { Tensor::new("x", x) }?;
+        let Scalar::Float(dtype) = tensor.scalar else {
+            invalid!("x must hold floating-point values, got {}", tensor.scalar)
+        };
+        let x_layout = &tensor.layout(channel_axis)?;
+        let x_region = Region::of(&tensor, x_layout.span(), has_no_gaps(x_layout));
+        let loans = RefCell::new([ArrayVec::new(), ArrayVec::new()]);
+        work(&Loans { x, x_region, x_layout, dtype, channel_axis, loans })
     }
 
-    #[inline(always)]
-    fn tensor(name: &'static str, tensor: *const DLTensor) -> Result<Option<Tensor<'a>>> {
-        // SAFETY: by the promise of `with`.
-        unsafe { tensor.as_ref().map(|tensor| Tensor::new(name, tensor)).transpose() }
-    }
-
-    #[inline(always)]
     pub(crate) fn x(&self) -> Operand<'_> {
-        self.laid_out(self.x, None)
+        Operand { region: self.x_region, x_layout: self.x_layout, other_layout: None }
     }
 
     #[inline(always)]
@@ -108,38 +119,58 @@ impl<'a> Loans<'a> {
         name: &'static str,
         tensor: *const DLTensor,
     ) -> Result<Option<Operand<'_>>> {
-        let Some(tensor) = Self::tensor(name, tensor)? else { return Ok(None) };
-        let other_layout = match tensor.has_layout_of(&self.x) {
-            true => None,
-            false => Some(Box::new(tensor.layout(self.channel_axis)?)),
-        };
-        Ok(Some(self.laid_out(tensor, other_layout)))
+        // SAFETY: by the promise of `with`.
+        let Some(tensor) = (unsafe { tensor.as_ref() }) else { return Ok(None) };
+        // SAFETY: likewise.
+        if unsafe { tensor.is_like(self.x) } {
+            let region = Region { name, address: tensor.address(), ..self.x_region };
+            return Ok(Some(Operand { region, ..self.x() }));
+        }
+        self.other_operand(name, tensor).map(Some)
     }
 
-    #[inline(always)]
-    fn laid_out(&self, tensor: Tensor, other_layout: Option<Box<Layout>>) -> Operand<'_> {
-        let Tensor { name, address, scalar, device, .. } = tensor;
-        let (len, is_dense) = match &other_layout {
-            Some(layout) => (layout.span(), has_no_gaps(layout)),
-            None => (self.x_layout.span(), self.x_is_dense),
-        };
-        let region = Region { name, address, len, scalar, device, is_dense };
-        Operand { region, x_layout: self.x_layout, other_layout }
+    #[cold]
+    fn other_operand(&self, name: &'static str, tensor: &DLTensor) -> Result<Operand<'_>> {
+        // SAFETY: by the promise of `with`.
+        let tensor = unsafe { Tensor::new(name, tensor) }?;
+        let layout = Box::new(tensor.layout(self.channel_axis)?);
+        let region = Region::of(&tensor, layout.span(), has_no_gaps(&layout));
+        Ok(Operand { region, x_layout: self.x_layout, other_layout: Some(layout) })
     }
 
     /// An argument that is not a large tensor.
     #[inline(always)]
-    fn array(name: &'static str, tensor: *const DLTensor) -> Result<Option<Region>> {
-        let Some(tensor) = Self::tensor(name, tensor)? else { return Ok(None) };
-        let (Tensor { address, scalar, device, .. }, len) = (tensor, tensor.contiguous_len()?);
-        Ok(Some(Region { name, address, len, scalar, device, is_dense: true }))
+    fn array(&self, name: &'static str, tensor: *const DLTensor) -> Result<Option<Region>> {
+        // SAFETY: by the promise of `with`.
+        let Some(tensor) = (unsafe { tensor.as_ref() }) else { return Ok(None) };
+        let (len, dtype) = (self.x_layout.channels(), self.dtype.param());
+        // SAFETY: likewise.
+        if unsafe { tensor.is_vector(len, dtype, self.x) } {
+            let (address, scalar) = (tensor.address(), dtype.into());
+            return Ok(Some(Region {
+                name,
+                address,
+                len,
+                scalar,
+                is_dense: true,
+                ..self.x_region
+            }));
+        }
+        Self::other_array(name, tensor).map(Some)
+    }
+
+    #[cold]
+    fn other_array(name: &'static str, tensor: &DLTensor) -> Result<Region> {
+        // SAFETY: by the promise of `with`.
+        let tensor = unsafe { Tensor::new(name, tensor) }?;
+        Ok(Region::of(&tensor, tensor.contiguous_len()?, true))
     }
 
     /// Lent bytes, as so many values of a type.
     #[inline(always)]
     pub(crate) fn memory(&self, name: &'static str, memory: Memory, scalar: Scalar) -> Region {
         let (address, len) = (memory.data.cast(), memory.bytes / scalar.size());
-        Region { name, address, len, scalar, device: self.x.device, is_dense: address != UNTOUCHED }
+        Region { name, address, len, scalar, is_dense: address != UNTOUCHED, ..self.x_region }
     }
 
     #[inline(always)]
@@ -162,7 +193,7 @@ impl<'a> Loans<'a> {
         name: &'static str,
         it: *const DLTensor,
     ) -> Result<Option<Buffer<'_>>> {
-        Self::array(name, it)?.map(|region| self.read(region)).transpose()
+        self.array(name, it)?.map(|region| self.read(region)).transpose()
     }
 
     #[inline(always)]
@@ -171,7 +202,7 @@ impl<'a> Loans<'a> {
         name: &'static str,
         tensor: *const DLTensor,
     ) -> Result<Option<BufferMut<'_>>> {
-        Self::array(name, tensor)?.map(|region| self.write(region)).transpose()
+        self.array(name, tensor)?.map(|region| self.write(region)).transpose()
     }
 
     #[inline(always)]
@@ -197,20 +228,24 @@ impl<'a> Loans<'a> {
         }
         let start = address.addr();
         let bytes = start..start.saturating_add(len.saturating_mul(scalar.size()));
-        let (mut loans, is_written) = (self.loans.borrow_mut(), access == Access::Write);
-        for other in loans.iter().filter(|other| is_written || other.is_written) {
+        let [read, written] = &mut *self.loans.borrow_mut();
+        let clashes = |other: &&Loan| {
             let meet = bytes.start < other.bytes.end && other.bytes.start < bytes.end;
-            if meet && (is_dense && other.is_dense || start == other.bytes.start) {
-                invalid!(
-                    "{name} must not overlap {}: only inference's y may be x, and only a dx that \
-                     is not accumulated may be dy",
-                    other.name
-                );
-            }
+            meet && (is_dense && other.is_dense || start == other.bytes.start)
+        };
+        let readers = if access == Access::Write { &read[..] } else { &[] };
+        if let Some(other) = written.iter().find(clashes).or_else(|| readers.iter().find(clashes)) {
+            return Err(overlap(name, other.name));
         }
-        loans.push(Loan { name, bytes, is_dense, is_written });
+        if access == Access::Write { written } else { read }.push(Loan { name, bytes, is_dense });
         Ok(address)
     }
+}
+
+#[cold]
+fn overlap(name: &str, other: &str) -> Failure {
+    let rule = "only inference's y may be x, and only a dx that is not accumulated may be dy";
+    Failure::new(Status::Invalid, format_args!("{name} must not overlap {other}: {rule}"))
 }
 
 fn has_no_gaps(layout: &Layout) -> bool {

@@ -2,12 +2,12 @@
 
 use std::ptr::NonNull;
 
-use batchnorm::{BufferMut, ForwardRecord, Op, Plan};
+use batchnorm::{BufferMut, ForwardRecord, Op};
 
 use crate::args::*;
-use crate::error::{Result, guard, invalid};
+use crate::error::{guard, invalid};
 use crate::loans::required;
-use crate::op::{Purpose, saved_bytes, with_op};
+use crate::op::{Purpose, gives_y, saved_bytes, with_op};
 use crate::{Context, Status};
 
 /// Normalises `x` into `y` by `running_mean` and `running_variance`.
@@ -18,7 +18,7 @@ use crate::{Context, Status};
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchnorm_inference(context: *const Context, args: *const Args) -> Status {
     // SAFETY: the caller's promise is the same.
-    unsafe { run::<BATCHNORM_PASS_INFERENCE>(context, args) }
+    unsafe { run(BATCHNORM_PASS_INFERENCE, context, args) }
 }
 
 /// Normalises `x` into `y` by the batch's own statistics, and updates any running ones.
@@ -29,7 +29,7 @@ pub unsafe extern "C" fn batchnorm_inference(context: *const Context, args: *con
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchnorm_forward(context: *const Context, args: *const Args) -> Status {
     // SAFETY: the caller's promise is the same.
-    unsafe { run::<BATCHNORM_PASS_FORWARD>(context, args) }
+    unsafe { run(BATCHNORM_PASS_FORWARD, context, args) }
 }
 
 /// The gradients of the `batchnorm_forward` call that filled `record` and `saved`. Give it that
@@ -41,7 +41,7 @@ pub unsafe extern "C" fn batchnorm_forward(context: *const Context, args: *const
 #[unsafe(no_mangle)]
 pub unsafe extern "C" fn batchnorm_backward(context: *const Context, args: *const Args) -> Status {
     // SAFETY: the caller's promise is the same.
-    unsafe { run::<BATCHNORM_PASS_BACKWARD>(context, args) }
+    unsafe { run(BATCHNORM_PASS_BACKWARD, context, args) }
 }
 
 /// The gradients of the `batchnorm_inference` call that filled `record`, for training through a layer
@@ -56,7 +56,7 @@ pub unsafe extern "C" fn batchnorm_frozen_backward(
     args: *const Args,
 ) -> Status {
     // SAFETY: the caller's promise is the same.
-    unsafe { run::<BATCHNORM_PASS_FROZEN_BACKWARD>(context, args) }
+    unsafe { run(BATCHNORM_PASS_FROZEN_BACKWARD, context, args) }
 }
 
 /// `batchnorm_backward` for a framework that kept only `batch_mean` and `batch_inverse_deviation`.
@@ -71,12 +71,13 @@ pub unsafe extern "C" fn batchnorm_backward_from_statistics(
     args: *const Args,
 ) -> Status {
     // SAFETY: the caller's promise is the same.
-    unsafe { run::<BATCHNORM_PASS_BACKWARD_FROM_STATISTICS>(context, args) }
+    unsafe { run(BATCHNORM_PASS_BACKWARD_FROM_STATISTICS, context, args) }
 }
 
 /// Stores in `*sizes` how much memory a pass can use with these arguments, and runs nothing. `pass`
 /// is one of the `BATCHNORM_PASS_` constants. `saved`, `workspace` and `scratch` may still be empty,
-/// but all else must be as it will be in the call.
+/// but all else must be as it will be in the call. To ask about a backward pass before forward has
+/// run, leave `record` NULL and give forward's arguments too.
 ///
 /// # Safety
 ///
@@ -93,18 +94,22 @@ pub unsafe extern "C" fn batchnorm_query_sizes(
         let (context, args) = unsafe { (context.as_ref(), args.as_ref()) };
         let (Context(context), args) = (required("context", context)?, required("args", args)?);
         let place = required("sizes", NonNull::new(sizes))?;
-        let plan = match pass {
-            BATCHNORM_PASS_INFERENCE => plan::<BATCHNORM_PASS_INFERENCE>,
-            BATCHNORM_PASS_FORWARD => plan::<BATCHNORM_PASS_FORWARD>,
-            BATCHNORM_PASS_BACKWARD => plan::<BATCHNORM_PASS_BACKWARD>,
-            BATCHNORM_PASS_FROZEN_BACKWARD => plan::<BATCHNORM_PASS_FROZEN_BACKWARD>,
-            BATCHNORM_PASS_BACKWARD_FROM_STATISTICS => {
-                plan::<BATCHNORM_PASS_BACKWARD_FROM_STATISTICS>
-            }
-            _ => invalid!("pass must be a BATCHNORM_PASS_ constant, got {pass}"),
-        };
+        if pass > BATCHNORM_PASS_BACKWARD_FROM_STATISTICS {
+            invalid!("pass must be a BATCHNORM_PASS_ constant, got {pass}");
+        }
+        let mut record = ForwardRecord::default();
+        if let Some(forward) = recorded_pass(pass) {
+            let planned = |op: Op, _: Option<BufferMut>| op.planned_record();
+            // SAFETY: likewise.
+            record = match unsafe { args.record.as_ref() } {
+                Some(&given) => given.into(),
+                // SAFETY: likewise.
+                None => unsafe { with_op(forward, args, Purpose::Measure, &mut record, planned) }?,
+            };
+        }
+        let plan = |op: Op, _: Option<BufferMut>| context.plan(&op);
         // SAFETY: likewise.
-        let plan = unsafe { plan(context, args) }?;
+        let plan = unsafe { with_op(pass, args, Purpose::Measure, &mut record, plan) }?;
         let saved = saved_bytes(plan.problem().dtype(), plan.problem().channels());
         let (workspace, scratch) = (plan.attachment_bytes(), plan.scratch_bytes());
         // SAFETY: likewise.
@@ -116,22 +121,25 @@ pub unsafe extern "C" fn batchnorm_query_sizes(
 /// # Safety
 ///
 /// That of the functions above.
-unsafe fn run<const PASS: u32>(context: *const Context, args: *const Args) -> Status {
+unsafe fn run(pass: u32, context: *const Context, args: *const Args) -> Status {
     guard(|| {
         // SAFETY: the caller promises that they are null or valid.
         let (context, args) = unsafe { (context.as_ref(), args.as_ref()) };
         let (Context(context), args) = (required("context", context)?, required("args", args)?);
-        let mut record = ForwardRecord::default();
+        let mut record = match recorded_pass(pass) {
+            // SAFETY: likewise.
+            Some(_) => (*required("record", unsafe { args.record.as_ref() })?).into(),
+            None => ForwardRecord::default(),
+        };
         let run = |op: Op, scratch: Option<BufferMut>| match scratch {
-            Some(scratch) => context.plan(&op)?.run(op, scratch),
+            Some(scratch) => run_in(context, op, scratch),
             None => context.run(op),
         };
         // SAFETY: likewise.
-        let result = unsafe { with_op::<PASS, _>(args, Purpose::Run, &mut record, run) };
+        let result = unsafe { with_op(pass, args, Purpose::Run, &mut record, run) };
         // A call that fails half-way empties the record, since `saved` no longer matches it.
         let ran = result.as_ref().err().is_none_or(|failure| failure.status() == Status::Failed);
-        let fills_record = matches!(PASS, BATCHNORM_PASS_INFERENCE | BATCHNORM_PASS_FORWARD);
-        if ran && fills_record && !args.record.is_null() {
+        if ran && gives_y(pass) && !args.record.is_null() {
             // SAFETY: likewise.
             unsafe { args.record.write(Record { words: record.to_words() }) };
         }
@@ -139,11 +147,17 @@ unsafe fn run<const PASS: u32>(context: *const Context, args: *const Args) -> St
     })
 }
 
-/// # Safety
-///
-/// That of the functions above.
-unsafe fn plan<const PASS: u32>(context: &batchnorm::Context, args: &Args) -> Result<Plan> {
-    let record = &mut ForwardRecord::default();
-    // SAFETY: the caller's promise is the same.
-    unsafe { with_op::<PASS, _>(args, Purpose::Measure, record, |op, _| context.plan(&op)) }
+/// A function of its own, because an op that has been borrowed is copied when it moves on.
+#[inline(never)]
+fn run_in(context: &batchnorm::Context, op: Op, scratch: BufferMut) -> batchnorm::Result<()> {
+    context.plan(&op)?.run(op, scratch)
+}
+
+/// The pass whose record this one reads.
+fn recorded_pass(pass: u32) -> Option<u32> {
+    match pass {
+        BATCHNORM_PASS_BACKWARD => Some(BATCHNORM_PASS_FORWARD),
+        BATCHNORM_PASS_FROZEN_BACKWARD => Some(BATCHNORM_PASS_INFERENCE),
+        _ => None,
+    }
 }

@@ -199,6 +199,41 @@ fn inference_and_its_gradient_run_in_place_too() {
 }
 
 #[test]
+fn gradients_that_need_x_are_refused_once_y_has_replaced_it() {
+    let (step, cause) = (Step::new(), "y must not be x");
+    let args = Args { y: step.args().x, ..step.args() };
+    step.run(batchnorm_inference, args);
+    step.refuses(batchnorm_frozen_backward, args, Status::Invalid, cause);
+    let args = Args { dscale: null(), ..args };
+    step.run(batchnorm_frozen_backward, args);
+
+    let smooth = Args { activation: c"silu".as_ptr(), ..args };
+    step.run(batchnorm_inference, smooth);
+    step.refuses(batchnorm_frozen_backward, smooth, Status::Invalid, cause);
+    step.run(batchnorm_forward, step.args());
+    step.refuses(batchnorm_backward, args, Status::Invalid, cause);
+}
+
+/// As in a framework that lays out all of a graph's memory before it runs any of it.
+#[test]
+fn backward_can_be_measured_before_forward_has_run() {
+    let passes: [(Pass, _); 2] = [
+        (batchnorm_forward, BATCHNORM_PASS_BACKWARD),
+        (batchnorm_inference, BATCHNORM_PASS_FROZEN_BACKWARD),
+    ];
+    for (forward, backward) in passes {
+        let step = Step::new();
+        let (state, args) = (step.state(), step.args());
+        let early =
+            step.sizes(backward, Args { record: null_mut(), saved: Memory::default(), ..args });
+        assert_eq!(step.state(), state);
+        step.run(forward, args);
+        assert_eq!(early.scratch, step.sizes(backward, args).scratch);
+        assert!(early.scratch > 0);
+    }
+}
+
+#[test]
 fn backward_can_start_from_a_mean_and_an_inverse_deviation() {
     let step = Step::new();
     step.run(batchnorm_forward, Args { record: null_mut(), ..step.args() });
@@ -299,6 +334,10 @@ fn a_bad_tensor_is_named_and_nothing_is_written() {
     }
     for (scale, cause) in [
         (DLTensor { shape: &2, ..scale }, "scale must hold 3 values"),
+        (DLTensor { shape: null(), ..scale }, "the shape of scale must not be NULL"),
+        (DLTensor { data: null_mut(), ..scale }, "the data of scale must not be NULL"),
+        (DLTensor { dtype: DLDataType { bits: 16, ..F32 }, ..scale }, "scale must be f32"),
+        (DLTensor { device: DLDevice { device_type: 2, ..CPU }, ..scale }, "got cuda:0"),
         (DLTensor { strides: &2, ..scale }, "scale must be contiguous"),
         (DLTensor { data: y.data, byte_offset: 8, ..scale }, "scale must not overlap y"),
     ] {
@@ -319,9 +358,12 @@ fn a_bad_option_is_named_and_nothing_is_written() {
     let args = step.args();
     step.refuses(batchnorm_backward, args, Status::Invalid, "record");
     step.run(batchnorm_forward, args);
+    let bytes =
+        DLTensor { dtype: DLDataType { code: 1, bits: 8, lanes: 1 }, ..step.large[0].tensor };
     let (forward, backward): (Pass, Pass) = (batchnorm_forward, batchnorm_backward);
     for (pass, args, cause) in [
         (forward, Args { x: null(), ..args }, "x must not be NULL"),
+        (forward, Args { x: &bytes, ..args }, "x must hold floating-point values"),
         (forward, Args { y: null(), ..args }, "y must not be NULL"),
         (forward, Args { running_mean: null(), ..args }, "running_mean must not be NULL"),
         (forward, Args { channel_axis: 3, ..args }, "axis 3 does not exist"),
