@@ -1,5 +1,6 @@
 //! The layer, with the interface of candle's.
 
+use std::ops::Deref;
 use std::sync::LazyLock;
 
 use batchnorm::Activation;
@@ -123,6 +124,16 @@ impl BatchNorm {
 impl ModuleT for BatchNorm {
     fn forward_t(&self, x: &Tensor, train: bool) -> Result<Tensor> {
         self.run(x, None, train.into())
+    }
+}
+
+/// Lets it go to a function that takes candle's layer, such as [`candle_nn::Conv2d::absorb_bn`].
+/// That layer has the same variables, and no activation.
+impl Deref for BatchNorm {
+    type Target = candle_nn::BatchNorm;
+
+    fn deref(&self) -> &Self::Target {
+        &self.stock
     }
 }
 

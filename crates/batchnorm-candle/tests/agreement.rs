@@ -185,6 +185,20 @@ fn untrained() -> Result<BatchNorm> {
 }
 
 #[test]
+fn a_convolution_absorbs_the_layer() -> Result<()> {
+    let (layer, x) = (untrained()?, random(PLAIN.dims, 1, DType::F32)?);
+    layer.forward_train(&x)?;
+    let weight = random(&[CHANNELS, CHANNELS, 3, 3], 2, DType::F32)?;
+    let conv = candle_nn::Conv2d::new(weight, None, Default::default());
+    let (folded, apart) =
+        (x.apply(&conv.absorb_bn(&layer)?)?, x.apply(&conv)?.apply_t(&layer, false)?);
+    let [error, size] =
+        [(folded - &apart)?, apart].map(|it| it.abs()?.max_all()?.to_scalar::<f32>());
+    assert!(error? <= 1e-5 * size?);
+    Ok(())
+}
+
+#[test]
 fn backward_of_eval_uses_the_statistics_of_its_own_forward() -> Result<()> {
     let (layer, x) = (untrained()?, Var::from_tensor(&random(PLAIN.dims, 1, DType::F32)?)?);
     let y = layer.forward_t(&x, false)?;
