@@ -75,6 +75,20 @@ macro_rules! mirror {
 mirror!(BatchNormConfig { num_features, epsilon, momentum });
 mirror!(BatchNorm { gamma, beta, training, running_mean, running_var, momentum, epsilon });
 
+/// The enum holds burn's own config, and so makes burn's own layer.
+impl From<BatchNormConfig> for nn::norm::NormalizationConfig {
+    fn from(config: BatchNormConfig) -> Self {
+        Self::Batch(config.into())
+    }
+}
+
+/// The enum holds burn's own layer.
+impl From<BatchNorm> for nn::norm::Normalization {
+    fn from(layer: BatchNorm) -> Self {
+        Self::Batch(layer.into())
+    }
+}
+
 impl BatchNorm {
     /// Normalises `input`. On an autodiff device, unless the layer is frozen, it uses the batch's
     /// statistics and updates the running ones. Otherwise it uses the running statistics.
@@ -101,7 +115,7 @@ impl BatchNorm {
     ///
     /// # Panics
     ///
-    /// As [`Self::forward`] does, and if `residual` differs from `input` in shape or type.
+    /// As [`Self::forward`] does, and if `residual` differs from `input` in shape, type or device.
     pub fn forward_fused<const D: usize>(
         &self,
         input: Tensor<D>,
@@ -110,10 +124,16 @@ impl BatchNorm {
     ) -> Tensor<D> {
         let [num_features] = self.gamma.shape().dims();
         assert_shape!(input, [_, num_features, ..]);
-        if let Some(residual) = &residual {
-            assert_eq!(residual.dims(), input.dims(), "the residual must have the input's shape");
-        }
         let device = input.device();
+        let (input, residual) = (input.dequantize(), residual.map(Tensor::dequantize));
+        if let Some(residual) = &residual {
+            // Another backend's add would say so too, but after the running statistics had changed.
+            assert_eq!(
+                (residual.dims(), residual.dtype(), residual.device()),
+                (input.dims(), input.dtype(), input.device()),
+                "the residual must have the input's shape, type and device"
+            );
+        }
         if device.clone().without_autodiff() != Device::flex() || D > MAX_RANK {
             let normalized = self.stock().forward(input);
             return activate(residual.into_iter().fold(normalized, Tensor::add), activation);
@@ -125,9 +145,8 @@ impl BatchNorm {
             value.to_device(&device).dequantize().into_dispatch()
         };
         let (y, mean, variance) = Dispatch::normalize(
-            input.dequantize().into_dispatch(),
-            residual
-                .map_or(Residual::Absent, |it| Residual::Given(it.dequantize().into_dispatch())),
+            input.into_dispatch(),
+            residual.map_or(Residual::Absent, |it| Residual::Given(it.into_dispatch())),
             self.gamma.val().dequantize().into_dispatch(),
             self.beta.val().dequantize().into_dispatch(),
             running(&self.running_mean),

@@ -1,5 +1,7 @@
 //! Outputs, gradients and running statistics, against burn's layer and activations.
 
+use std::panic::{AssertUnwindSafe, catch_unwind};
+
 use batchnorm_burn::{Activation, BatchNorm, BatchNormConfig};
 use burn::module::Module;
 use burn::nn;
@@ -27,7 +29,6 @@ fn activations<const D: usize>() -> [(Activation, Function<D>); Activation::ALL.
 enum Mode {
     Inference,
     Training,
-    Checkpointed,
     /// The layer is frozen, and gradients pass through it.
     Frozen,
     /// As in the first layer of a network.
@@ -36,14 +37,25 @@ enum Mode {
     NoGradients,
 }
 
-const MODES: [Mode; 6] = {
+const MODES: [Mode; 5] = {
     use Mode::*;
-    [Inference, Training, Checkpointed, Frozen, ConstantInput, NoGradients]
+    [Inference, Training, Frozen, ConstantInput, NoGradients]
 };
+
+fn checkpointing() -> Device {
+    Device::flex().autodiff().gradient_checkpointing()
+}
+
+#[allow(deprecated, reason = "it is the one other backend that needs no GPU and no library")]
+fn other_backend() -> Device {
+    Device::ndarray().autodiff()
+}
 
 #[derive(Clone, Copy, Debug)]
 struct Case<const D: usize> {
     mode: Mode,
+    /// An autodiff device, which inference leaves.
+    device: fn() -> Device,
     dims: [usize; D],
     dtype: DType,
     /// Makes the layer's input of a tensor of shape `dims`.
@@ -58,17 +70,17 @@ impl<const D: usize> Case<D> {
     fn new(mode: Mode, dims: [usize; D]) -> Self {
         let loss = |y: Tensor<D>| noise(y.dims(), 7, &y.device()).cast(y.dtype()) * y;
         let (view, activation) = (|x| x * 2., activations()[0]);
-        Self { mode, dims, dtype: DType::F32, view, activation, has_residual: false, loss }
+        let (device, dtype) = (|| Device::flex().autodiff(), DType::F32);
+        Self { mode, device, dims, dtype, view, activation, has_residual: false, loss }
     }
 
     /// Everything that two steps give, from our layer or from burn's.
     fn results(&self, ours: bool) -> Vec<(&'static str, Vec<f64>)> {
         let device = match self.mode {
-            Mode::Inference => Device::flex(),
-            Mode::Checkpointed => Device::flex().autodiff().gradient_checkpointing(),
-            _ => Device::flex().autodiff(),
+            Mode::Inference => (self.device)().without_autodiff(),
+            _ => (self.device)(),
         };
-        let tracks = matches!(self.mode, Mode::Training | Mode::Checkpointed | Mode::Frozen);
+        let tracks = matches!(self.mode, Mode::Training | Mode::Frozen);
         let leaf = |dims, seed| {
             let tensor = noise(dims, seed, &device).cast(self.dtype);
             if tracks { tensor.require_grad() } else { tensor }
@@ -132,7 +144,10 @@ fn every_mode_activation_and_residual() {
     for mode in MODES {
         for activation in activations() {
             for has_residual in [false, true] {
-                Case { activation, has_residual, ..Case::new(mode, [3, 5, 4, 6]) }.check();
+                let case = Case { activation, has_residual, ..Case::new(mode, [3, 5, 4, 6]) };
+                case.check();
+                Case { device: checkpointing, ..case }.check();
+                Case { device: other_backend, ..case }.check();
             }
         }
     }
@@ -168,20 +183,77 @@ fn any_view_as_input_or_gradient() {
             let case = Case { activation: activations()[1], ..Case::new(mode, [3, 5, 4, 6]) };
             Case { view, has_residual: true, ..case }.check();
             Case { view, has_residual: false, ..case }.check();
+            Case { view, device: checkpointing, ..case }.check();
             Case { loss: view, ..case }.check();
         }
     }
 }
 
-/// The route of other backends is also that of a rank which `batchnorm` does not take.
 #[test]
-fn burns_own_layer_runs_where_ours_cannot() {
-    for mode in [Mode::Inference, Mode::Training] {
-        for activation in activations() {
-            let dims = [2, 3, 1, 1, 1, 1, 1, 2, 2];
-            Case { activation, has_residual: true, ..Case::new(mode, dims) }.check();
-        }
+fn burns_own_layer_takes_a_rank_that_ours_cannot() {
+    for mode in MODES {
+        Case::new(mode, [2, 3, 1, 1, 1, 1, 1, 2, 2]).check();
     }
+}
+
+/// The layer is used twice, its input is its residual, and its parameters are made on first use.
+#[test]
+fn a_new_layer_can_be_shared_within_a_step() {
+    for device in [Device::flex().autodiff(), checkpointing(), other_backend()] {
+        let (ours, stock) =
+            (BatchNormConfig::new(3).init(&device), nn::BatchNormConfig::new(3).init(&device));
+        let x = noise([4, 3, 5], 0, &device).require_grad();
+        let results = |block: &dyn Fn(Tensor<3>) -> Tensor<3>,
+                       layer: &dyn Fn() -> nn::BatchNorm| {
+            let grads = block(block(x.clone() * 2.) + 1.).square().sum().backward();
+            let nn::BatchNorm { gamma, beta, running_var, .. } = layer();
+            let arrays = [gamma, beta].map(|it| values(it.grad(&grads).unwrap())).concat();
+            [values(x.grad(&grads).unwrap()), arrays, values(running_var.value_sync())].concat()
+        };
+        let fused = |x: Tensor<3>| ours.forward_fused(x.clone(), Some(x), Activation::Silu);
+        let apart = |x: Tensor<3>| activation::silu(stock.forward(x.clone()) + x);
+        let actual = results(&fused, &|| ours.clone().into());
+        assert_close(&actual, &results(&apart, &|| stock.clone()), 1e-5, "results");
+    }
+}
+
+/// Each of the two may be on or off the autodiff device, however the layer got there.
+#[test]
+fn the_layer_and_its_input_can_differ_in_autodiff() {
+    let changes: [fn(nn::BatchNorm) -> nn::BatchNorm; 4] =
+        [|it| it, |it| it.valid(), |it| it.valid().train(), |it| it.freeze().valid().train()];
+    for (change, tracks) in changes.into_iter().flat_map(|it| [(it, true), (it, false)]) {
+        let x = noise([4, 3], 0, &Device::flex());
+        let x = if tracks { Tensor::from_inner(x).require_grad() } else { x };
+        let [actual, expected] = [true, false].map(|ours| {
+            let layer = change(stock(3, DType::F32, &Device::flex().autodiff()));
+            let y = match ours {
+                true => BatchNorm::from(layer.clone()).forward(x.clone()),
+                false => layer.forward(x.clone()),
+            };
+            let grads = y.is_tracked().then(|| y.clone().exp().sum().backward());
+            let dx = grads.as_ref().and_then(|grads| x.grad(grads)).map(values);
+            let dgamma = grads.as_ref().and_then(|grads| layer.gamma.grad(grads)).map(values);
+            let running = values(layer.running_mean.value_sync());
+            [values(y), dx.unwrap_or_default(), dgamma.unwrap_or_default(), running].concat()
+        });
+        assert_close(&actual, &expected, 1e-5, "results");
+    }
+}
+
+/// burn averages the updates of the threads that share a layer.
+#[test]
+fn threads_can_share_a_layer() {
+    let device = Device::flex().autodiff();
+    let (ours, stock) =
+        (BatchNorm::from(stock(3, DType::F32, &device)), stock(3, DType::F32, &device));
+    std::thread::scope(|scope| {
+        for x in [1, 2].map(|seed| noise([4, 3], seed, &device)) {
+            scope.spawn(|| [ours.forward(x.clone()), stock.forward(x)]);
+        }
+    });
+    let [actual, expected] = [ours.valid().running_var, stock.valid().running_var];
+    assert_close(&values(actual.value()), &values(expected.value()), 1e-6, "running variance");
 }
 
 #[test]
@@ -199,15 +271,6 @@ fn half_data_can_have_f32_parameters() {
 }
 
 #[test]
-fn a_layer_off_the_autodiff_device_passes_gradients_on() {
-    let layer = stock(3, DType::F32, &Device::flex().autodiff()).valid();
-    let x = noise([4, 3], 0, &Device::flex().autodiff()).require_grad();
-    let dx = |y: Tensor<2>| values(x.grad(&y.square().sum().backward()).unwrap());
-    let actual = dx(BatchNorm::from(layer.clone()).forward(x.clone()));
-    assert_close(&actual, &dx(layer.forward(x.clone())), 1e-5, "dx");
-}
-
-#[test]
 fn a_batch_that_is_empty_or_not_finite_leaves_the_running_statistics() {
     let device = Device::flex().autodiff();
     let layer = BatchNormConfig::new(2).init(&device);
@@ -218,12 +281,14 @@ fn a_batch_that_is_empty_or_not_finite_leaves_the_running_statistics() {
 }
 
 #[test]
-#[should_panic(expected = "the residual must have the input's shape")]
-fn a_residual_is_not_broadcast() {
-    let [x, residual] = [[4, 3], [1, 3]].map(|dims| noise(dims, 0, &Device::flex()));
-    BatchNormConfig::new(3).init(&Device::flex()).forward_fused(
-        x,
-        Some(residual),
-        Activation::Relu,
-    );
+fn a_residual_unlike_the_input_changes_nothing() {
+    for device in [Device::flex().autodiff(), other_backend()] {
+        let (layer, x) = (BatchNormConfig::new(3).init(&device), noise([4, 3], 0, &device));
+        for residual in [noise([1, 3], 0, &device), x.clone().cast(DType::F64)] {
+            let call = || layer.forward_fused(x.clone(), Some(residual), Activation::Relu);
+            let panic = catch_unwind(AssertUnwindSafe(call)).unwrap_err();
+            assert!(panic.downcast::<String>().unwrap().contains("the residual must have"));
+        }
+        assert_eq!(values(layer.running_mean.value_sync()), [0.; 3]);
+    }
 }

@@ -38,6 +38,15 @@ fn configs_are_stored_and_layers_are_printed_alike() {
     assert_eq!(ours.init(&device).freeze().to_string(), stock.init(&device).freeze().to_string());
 }
 
+#[test]
+fn burns_enum_of_normalizations_takes_the_config_and_the_layer() {
+    let (config, device) = (BatchNormConfig::new(3).with_momentum(0.5), Device::flex());
+    let from_config = nn::norm::NormalizationConfig::from(config.clone()).init(&device);
+    for layer in [from_config, config.init(&device).into()] {
+        assert!(matches!(layer, nn::norm::Normalization::Batch(it) if it.momentum == 0.5));
+    }
+}
+
 /// burn's adapter renames `weight` and `bias` only in the layers that it knows.
 #[test]
 fn a_pytorch_state_dict_loads() {
