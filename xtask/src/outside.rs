@@ -22,6 +22,10 @@ enum Route {
     Git,
     /// The README's program, the doctests and the docs, from the packaged crates.
     Crates,
+    /// The examples of the manual's candle page, from a git URL.
+    Candle,
+    /// Those of its burn page.
+    Burn,
     /// A PyTorch training step, from a wheel that is built from the source distribution.
     Wheel,
     /// The same, from `pip install` of a git URL.
@@ -38,6 +42,10 @@ impl Outside {
             match route {
                 Route::Git => user.depend_on_git()?,
                 Route::Crates => user.depend_on_crates()?,
+                Route::Candle => {
+                    user.run_page("candle", &["candle-core@0.11", "candle-nn@0.11"])?
+                }
+                Route::Burn => user.run_page("burn", &["burn@0.22"])?,
                 Route::Wheel => user.install(user.build_wheel()?)?,
                 Route::Pip => {
                     user.install(format!("git+{}#subdirectory={}", user.url(), pytorch::PACKAGE))?
@@ -130,6 +138,18 @@ impl<'a> User<'a> {
         // Channel 0 has mean 11263.5 and deviation 7045.0, and starts with 0.
         ensure!(output.starts_with("y[0] = -1.598"), "the README's program printed `{output}`");
         Ok(())
+    }
+
+    /// Runs the examples of a framework's page in a new package that depends on its `crates`.
+    fn run_page(&self, framework: &str, crates: &[&str]) -> Result<()> {
+        let (sh, url) = (&self.sh, self.url());
+        cmd!(sh, "cargo new --quiet --vcs none --lib in-{framework}").run()?;
+        let _package = sh.push_dir(format!("in-{framework}"));
+        let page = self.clone.join(format!("docs/{framework}.md"));
+        sh.write_file("src/lib.rs", format!("#![doc = include_str!({page:?})]"))?;
+        cmd!(sh, "cargo add --quiet {crates...}").run()?;
+        cmd!(sh, "cargo add --quiet batchnorm-{framework} --git {url}").run()?;
+        Ok(cmd!(sh, "cargo test --quiet --doc").run()?)
     }
 
     fn build_wheel(&self) -> Result<PathBuf> {
