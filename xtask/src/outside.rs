@@ -12,11 +12,11 @@ use crate::{features, python, pytorch};
 /// Installs the last commit in each way that users can, in a temporary folder, and runs it there.
 #[derive(clap::Args, Default)]
 pub(crate) struct Outside {
-    /// Do only this.
-    route: Option<Route>,
+    /// Do only these.
+    routes: Vec<Route>,
 }
 
-#[derive(Clone, Copy, PartialEq, clap::ValueEnum)]
+#[derive(Clone, Copy, clap::ValueEnum)]
 enum Route {
     /// The README's program, from a git URL.
     Git,
@@ -37,8 +37,8 @@ impl Outside {
         // Cargo keeps what it unpacks and builds of a version by its path, so this must be new.
         let folder = tempfile::tempdir()?;
         let user = User::new(sh, folder.path())?;
-        let routes = <Route as clap::ValueEnum>::value_variants();
-        for route in routes.iter().filter(|&&route| self.route.is_none_or(|only| only == route)) {
+        let all = <Route as clap::ValueEnum>::value_variants();
+        for route in if self.routes.is_empty() { all } else { &self.routes } {
             match route {
                 Route::Git => user.depend_on_git()?,
                 Route::Crates => user.depend_on_crates()?,
@@ -87,13 +87,17 @@ impl<'a> User<'a> {
     fn depend_on_crates(&self) -> Result<()> {
         let (sh, workspace) = (&self.sh, self.sh.create_dir("packages")?);
         let _clone = sh.push_dir(&self.clone);
-        cmd!(sh, "cargo package --workspace --locked").run()?;
-        let packages = features::packages(sh)?;
+        let mut packages = features::packages(sh)?;
+        packages.retain(|package| package["publish"].is_null());
+        let names = packages.iter().filter_map(|package| package["name"].as_str());
+        cmd!(sh, "cargo package --locked")
+            .args(names.flat_map(|name| ["--package", name]))
+            .run()?;
 
         // A workspace of the unpacked crates, which stand in for the registry's.
         let _workspace = sh.push_dir(workspace);
         let (mut members, mut patches) = (Vec::new(), String::new());
-        for package in packages.iter().filter(|package| package["publish"].is_null()) {
+        for package in &packages {
             let name = self.unpack(package)?;
             patches += &format!("{name} = {{ path = '{name}' }}\n");
             members.push(name);
