@@ -23,6 +23,7 @@ mod layer;
 mod memory;
 mod node;
 mod stock;
+mod threads;
 mod types;
 
 pub use batchnorm::Activation;

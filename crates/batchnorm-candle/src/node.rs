@@ -7,6 +7,7 @@ use batchnorm::{SavedMut, SavedRef, View, ViewMut};
 use candle_core::{CpuStorage, CustomOp3, DType, Result, Shape, Storage, Tensor, Var, bail};
 
 use crate::memory::{CHANNEL_AXIS, Input, Output, Source, lock, wrap};
+use crate::threads::context;
 
 #[derive(Clone, Copy, PartialEq)]
 pub(crate) enum Mode {
@@ -112,17 +113,17 @@ impl Node {
         if self.mode == Mode::Eval {
             let [mean, variance] = statistics.halves();
             let op = Op::inference(input, output, mean, variance).record(&mut record);
-            wrap(batchnorm::run(self.complete(op, &parameters, added)))?;
+            wrap(context()?.run(self.complete(op, &parameters, added)))?;
         } else {
             let arrays = |count| Output::new(x.source, self.statistics.dtype(), count * channels);
             let bytes = |len| Output::new(x.source, DType::U8, len);
             let (updated, saved) = (arrays(2)?, arrays(SavedArray::COUNT)?);
             let mut it = Training { updated, saved, workspace: bytes(0)? };
             let op = it.receive(Op::forward(input, output.reborrow()), self, &statistics)?;
-            let plan = wrap(batchnorm::plan(&self.complete(op, &parameters, added)))?;
+            let plan = wrap(context()?.plan(&self.complete(op, &parameters, added)))?;
             it.workspace = bytes(plan.attachment_bytes())?;
             let op = it.receive(Op::forward(input, output), self, &statistics)?;
-            wrap(batchnorm::run(self.complete(op.record(&mut record), &parameters, added)))?;
+            wrap(context()?.run(self.complete(op.record(&mut record), &parameters, added)))?;
             let [updated, saved, workspace] = [it.updated, it.saved, it.workspace].map(|it| {
                 let len = it.len;
                 // SAFETY: it was cleared.
@@ -227,7 +228,7 @@ impl CustomOp3 for Node {
             // SAFETY: it is an output of the op.
             it.as_mut().map(|it| wrap(ViewMut::new(unsafe { it.buffer() }?, &layout))).transpose()
         });
-        wrap(batchnorm::run(op.with(to_dx?, Op::dx).with(to_dresidual?, Op::dresidual)))?;
+        wrap(context()?.run(op.with(to_dx?, Op::dx).with(to_dresidual?, Op::dresidual)))?;
 
         let gradient = |it: Option<Output>, of: &Tensor| {
             // SAFETY: the op has succeeded.

@@ -34,6 +34,7 @@ static GLOBAL: OnceLock<Result<Context>> = OnceLock::new();
 pub struct Context {
     backends: Vec<Arc<dyn Backend>>,
     plans: Cache<Problem, Cached>,
+    is_installed: bool,
 }
 
 /// A plan, and what its backend baked into it besides the problem.
@@ -66,7 +67,15 @@ impl Context {
 
     /// Makes this the [global](Self::global) context. That works only before the first use of it.
     pub fn install(self) -> Result<()> {
-        GLOBAL.set(Ok(self)).map_err(|_| batchnorm_core::Invalid::GlobalInUse.into())
+        let installed = GLOBAL.set(Ok(Self { is_installed: true, ..self }));
+        installed.map_err(|_| batchnorm_core::Invalid::GlobalInUse.into())
+    }
+
+    /// The context that the program has [installed](Self::install), if it has. An adapter whose
+    /// default is a context of its own lets this one come first.
+    #[inline]
+    pub fn installed() -> Option<&'static Self> {
+        GLOBAL.get()?.as_ref().ok().filter(|context| context.is_installed)
     }
 
     /// Validates, plans and runs a call, in scratch that this thread keeps, or on a GPU its stream.
@@ -241,7 +250,7 @@ impl ContextBuilder {
         if let Some((name, setting)) = only {
             backends = vec![backends.remove(registry::position(&backends, &name, setting)?)];
         }
-        Ok(Context { backends, plans: Cache::new(self.cache_capacity) })
+        Ok(Context { backends, plans: Cache::new(self.cache_capacity), is_installed: false })
     }
 }
 
