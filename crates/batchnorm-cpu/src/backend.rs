@@ -109,7 +109,7 @@ impl Kernel for NativeKernel {
     }
 
     fn workspace(&self) -> Option<Workspace> {
-        self.plan.relu_mask
+        self.plan.relu_mask.map(|layout| layout.workspace)
     }
 
     unsafe fn run(&self, call: &Call) -> Result<Filled> {

@@ -3,41 +3,82 @@
 use batchnorm_core::{Activation, Arg, Element, PerTensor};
 
 use super::tile::{Mode, Tile};
-use crate::simd::{CACHE_LINE, CacheLevel, Float, Mask, Math, Rounding, Vector, prefetch};
+use crate::simd::{CACHE_LINE, CacheLevel, Float, Mask, Math, Rounding, Vector, opaque, prefetch};
 
-/// The start of a run of adjacent values in each tensor of a tile.
+/// The start of a run of adjacent values in each tensor of a tile, and of what goes with them.
 #[derive(Clone, Copy)]
 pub(super) struct Run<T> {
-    pub(super) values: PerTensor<*mut T>,
-    /// What to prefetch while these are read or written.
-    pub(super) ahead: PerTensor<*mut T>,
+    values: PerTensor<*mut T>,
+    /// How many elements further on to prefetch.
+    pub(super) ahead: PerTensor<usize>,
+    relu_mask: *mut u8,
+    /// In a masked call, the first value's position.
+    pub(super) position: usize,
+    /// In a planar tile, which of its channels this is.
+    pub(super) channel: usize,
+}
+
+/// The distance between two runs.
+#[derive(Clone, Copy)]
+pub(super) struct Distance {
+    values: PerTensor<usize>,
+    relu_mask: usize,
+    position: usize,
+    channel: usize,
+}
+
+impl Distance {
+    #[inline(always)]
+    pub(super) fn rows(tile: &Tile, count: usize) -> Self {
+        Self {
+            values: PerTensor::from_fn(|arg| tile.strides[arg].row.wrapping_mul(count)),
+            relu_mask: tile.relu_mask.row.wrapping_mul(count),
+            position: tile.row_positions.wrapping_mul(count),
+            channel: 0,
+        }
+    }
+
+    #[inline(always)]
+    pub(super) fn channel(tile: &Tile) -> Self {
+        let values = PerTensor::from_fn(|arg| tile.strides[arg].channel);
+        Self { values, relu_mask: tile.relu_mask.channel, position: 0, channel: 1 }
+    }
+
+    /// Within an interleaved row.
+    #[inline(always)]
+    pub(super) fn columns(count: usize) -> Self {
+        Self {
+            values: PerTensor::from_fn(|_| count),
+            relu_mask: count / 8,
+            position: 0,
+            channel: 0,
+        }
+    }
 }
 
 impl<T> Run<T> {
     /// The first run of a tile.
     #[inline(always)]
     pub(super) fn first(tile: &Tile) -> Self {
-        let values = PerTensor::from_fn(|arg| tile.addresses[arg].cast::<T>());
-        let ahead = PerTensor::from_fn(|arg| values[arg].wrapping_add(tile.strides[arg].ahead));
-        Self { values, ahead }
-    }
-
-    /// This run, moved on by a number of elements in each tensor.
-    #[inline(always)]
-    pub(super) fn moved(&self, by: impl Fn(Arg) -> usize) -> Self {
-        self.moved_apart(&by, &by)
-    }
-
-    /// [`Self::moved`], with another distance for the prefetches.
-    #[inline(always)]
-    pub(super) fn moved_apart(
-        &self,
-        values_by: impl Fn(Arg) -> usize,
-        ahead_by: impl Fn(Arg) -> usize,
-    ) -> Self {
         Self {
-            values: PerTensor::from_fn(|arg| self.values[arg].wrapping_add(values_by(arg))),
-            ahead: PerTensor::from_fn(|arg| self.ahead[arg].wrapping_add(ahead_by(arg))),
+            values: PerTensor::from_fn(|arg| tile.addresses[arg].cast()),
+            ahead: PerTensor::from_fn(|arg| tile.strides[arg].ahead),
+            relu_mask: tile.relu_mask.address,
+            position: tile.position,
+            channel: 0,
+        }
+    }
+
+    /// Left to itself, the compiler would keep a pointer for each access of an unrolled loop, and most
+    /// of them on the stack.
+    #[inline(always)]
+    pub(super) fn moved(&self, by: &Distance) -> Self {
+        Self {
+            values: PerTensor::from_fn(|arg| opaque(self.values[arg].wrapping_add(by.values[arg]))),
+            ahead: self.ahead,
+            relu_mask: opaque(self.relu_mask.wrapping_add(by.relu_mask)),
+            position: self.position.wrapping_add(by.position),
+            channel: self.channel + by.channel,
         }
     }
 }
@@ -45,7 +86,6 @@ impl<T> Run<T> {
 /// Up to a vector of values, at the same index in each tensor.
 pub(super) struct VectorAccess<'a, S: Math<F>, F: Float, T> {
     simd: S,
-    tile: &'a Tile,
     pub(super) mode: &'a Mode,
     run: &'a Run<T>,
     vector: usize,
@@ -65,12 +105,12 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> VectorAccess<'a, S, F, T> 
     #[inline(always)]
     pub(super) unsafe fn new(
         simd: S,
-        (tile, mode): (&'a Tile, &'a Mode),
+        mode: &'a Mode,
         run: &'a Run<T>,
         [vector, count]: [usize; 2],
         valid: Option<Mask<S, F>>,
     ) -> Self {
-        Self { simd, tile, mode, run, vector, count, valid }
+        Self { simd, mode, run, vector, count, valid }
     }
 
     /// `value`, with zeros in the lanes that are not valid.
@@ -96,10 +136,8 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> VectorAccess<'a, S, F, T> 
 
     #[inline(always)]
     fn prefetch_ahead(&self, tensor: Arg) {
-        Self::prefetch(
-            self.run.ahead[tensor].wrapping_add(self.vector * Self::LANES),
-            CacheLevel::First,
-        );
+        let ahead = self.address(tensor).wrapping_add(self.run.ahead[tensor]);
+        Self::prefetch(ahead, CacheLevel::First);
     }
 
     /// Prefetches what the next channel block's `output` is made from, if the mode asks for that.
@@ -122,6 +160,14 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> VectorAccess<'a, S, F, T> 
         self.prefetch_ahead(tensor);
         // SAFETY: `new` was promised these values.
         unsafe { Vector::load(self.simd, self.address(tensor), self.count) }
+    }
+
+    /// [`Self::read`], with zeros in the lanes whose bits are clear.
+    #[inline(always)]
+    pub(super) fn read_where(&self, tensor: Arg, bits: u32) -> Vector<S, F> {
+        self.prefetch_ahead(tensor);
+        // SAFETY: `new` was promised these values.
+        unsafe { Vector::load_where(self.simd, self.address(tensor), self.count, bits) }
     }
 
     #[inline(always)]
@@ -156,38 +202,30 @@ impl<'a, S: Math<F>, F: Float, T: Element<Param = F>> VectorAccess<'a, S, F, T> 
         }
     }
 
-    /// Whether these values have a slot in the ReLU mask. Only whole vectors do: they never
-    /// share a slot, wherever they start. For the others, backward reads `y`.
-    #[inline(always)]
-    pub(super) fn has_relu_mask(&self) -> bool {
-        self.count == Self::LANES && self.mode.relu_mask
-    }
-
+    /// This vector's bytes in the ReLU mask, if the mode has one.
     #[inline(always)]
     fn relu_mask_slot(&self) -> Option<*mut u8> {
-        let bits = self.has_relu_mask().then_some(self.tile.relu_mask)?;
-        // In two parts, so that a loop along a run only has to step a pointer.
-        let first = (self.run.values[Arg::X].addr() - bits.x) / (Self::LANES * size_of::<T>());
-        let slot = |from: *mut u8, vectors: usize| from.wrapping_add(vectors * (Self::LANES / 8));
-        Some(slot(slot(bits.address, first), self.vector))
+        self.mode
+            .relu_mask
+            .then(|| self.run.relu_mask.wrapping_add(self.vector * (Self::LANES / 8)))
     }
 
     #[inline(always)]
     pub(super) fn write_relu_mask(&self, on_unit_slope: Mask<S, F>) {
         if let Some(slot) = self.relu_mask_slot() {
             let bytes = on_unit_slope.to_bits().to_le_bytes();
-            // SAFETY: the mask has a bit for each value of x, and this slot is this vector's alone.
+            // SAFETY: the mask has a slot for each vector of the tile, which is that vector's alone.
             unsafe { slot.copy_from_nonoverlapping(bytes.as_ptr(), Self::LANES / 8) };
         }
     }
 
     #[inline(always)]
-    pub(super) fn read_relu_mask(&self) -> Mask<S, F> {
+    pub(super) fn read_relu_mask(&self) -> u32 {
         let mut bytes = [0; 4];
         if let Some(slot) = self.relu_mask_slot() {
-            // SAFETY: the mask has a bit for each value of x.
+            // SAFETY: the mask has a slot for each vector of the tile.
             unsafe { slot.copy_to_nonoverlapping(bytes.as_mut_ptr(), Self::LANES / 8) };
         }
-        Mask::from_bits(self.simd, u32::from_le_bytes(bytes))
+        u32::from_le_bytes(bytes)
     }
 }

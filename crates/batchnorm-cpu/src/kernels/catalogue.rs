@@ -66,7 +66,7 @@ fn traits(mode: &Mode) -> Traits {
         return if mode.centering == Centering::Magnified { UNCOMMON } else { masked };
     }
     let [dx, dresidual] = [Arg::Dx, Arg::DResidual].map(|tensor| mode.stores[tensor]);
-    let lopsided = dresidual.wanted && (!dx.wanted || dresidual.stream != dx.stream);
+    let lopsided = dresidual.wanted && !dx.wanted;
     let accumulates = Arg::TENSORS.into_iter().any(|tensor| mode.stores[tensor].accumulate);
     let flags = [
         (mode.relu_mask, RELU_MASK),
@@ -94,7 +94,7 @@ fn specialised<A: Formula>(traits: Traits, tile: &Tile, mode: &Mode) -> (Tile, M
     let store = |arg| Store {
         wanted: arg != Arg::DResidual || has(DRESIDUAL),
         accumulate: false,
-        stream: mode.stores[if arg == Arg::DResidual { Arg::Dx } else { arg }].stream,
+        stream: mode.stores[arg].stream,
     };
     let mode = Mode {
         activation: match activation {
@@ -202,9 +202,11 @@ macro_rules! catalogue {
 catalogue! {
     Identity: Moments [PLAIN, MASKED], Apply [PLAIN, MASKED], GradSums [PLAIN, MASKED],
         GradApply [PLAIN, MASKED, FROZEN];
-    Relu: Apply [PLAIN, RESIDUAL, RELU_MASK, RELU_MASK | RESIDUAL, RELU_MASK | MASKED],
+    Relu: Apply [PLAIN, RESIDUAL, RELU_MASK, RELU_MASK | RESIDUAL, RELU_MASK | MASKED,
+            RELU_MASK | RESIDUAL | MASKED],
         GradSums [PLAIN, RELU_MASK, RELU_MASK | MASKED],
-        GradApply [PLAIN, RELU_MASK, RELU_MASK | DRESIDUAL, RELU_MASK | MASKED, FROZEN, FROZEN | DRESIDUAL];
+        GradApply [PLAIN, RELU_MASK, RELU_MASK | DRESIDUAL, RELU_MASK | MASKED,
+            RELU_MASK | DRESIDUAL | MASKED, FROZEN, FROZEN | DRESIDUAL];
     Relu6: Apply [PLAIN, RELU_MASK], GradSums [RELU_MASK], GradApply [RELU_MASK];
     LeakyRelu: Apply [PLAIN, RELU_MASK], GradSums [RELU_MASK], GradApply [RELU_MASK];
     Silu: Apply [PLAIN], GradSums [PLAIN], GradApply [PLAIN];

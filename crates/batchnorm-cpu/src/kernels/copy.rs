@@ -2,7 +2,11 @@
 
 use std::cmp::Reverse;
 
-use crate::simd::{CACHE_LINE, CacheLevel, prefetch, zip};
+use bytemuck::Zeroable;
+
+use super::isa::Detected;
+use crate::simd::portable::Portable;
+use crate::simd::{CACHE_LINE, CacheLevel, Math, PIECE, Registers, Routine, prefetch};
 
 /// One dimension of a copy, with its steps in elements.
 #[derive(Clone, Copy, Debug)]
@@ -14,16 +18,14 @@ pub(crate) struct Loop {
 
 pub(crate) type Loops = [Loop; 4];
 
-/// Which side of a copy is the tensor, and how many elements further on its next tile lies.
+/// Which side of a copy is the tensor.
 #[derive(Clone, Copy)]
-pub(crate) enum Ahead {
-    From(usize),
-    To(usize),
+pub(crate) enum Direction {
+    Gather,
+    Scatter,
+    /// A scatter that goes past the caches where it transposes into whole lines.
+    Stream,
 }
-
-/// The bytes along each side of a square that is transposed in registers. AVX-512's wider squares
-/// are no faster.
-const SQUARE_BYTES: usize = 16;
 
 /// Merges the loops that continue one another on both sides, and orders them so that the innermost
 /// writes the closest values.
@@ -82,13 +84,20 @@ pub(crate) unsafe fn convert<A: Copy, B>(
     }
 }
 
-/// [`convert`] within one type, which can transpose in registers.
+/// [`convert`] within one type, which can transpose in registers. The tensor's next tile lies
+/// `ahead` elements further on.
 ///
 /// # Safety
 ///
 /// As for [`convert`].
-pub(crate) unsafe fn copy<T: Copy>(from: *const T, to: *mut T, loops: Loops, ahead: Ahead) {
-    let side = SQUARE_BYTES / size_of::<T>();
+pub(crate) unsafe fn copy<T: Copy>(
+    isa: Detected,
+    from: *const T,
+    to: *mut T,
+    loops: Loops,
+    (direction, ahead): (Direction, usize),
+) {
+    let side = PIECE / size_of::<T>();
     let mut loops = simplify(loops);
     let reads_along = loops[..3].iter().position(|it| it.from == 1 && it.count >= side);
     let Some(index) = reads_along.filter(|_| loops[3].to == 1 && loops[3].count >= side) else {
@@ -98,76 +107,112 @@ pub(crate) unsafe fn copy<T: Copy>(from: *const T, to: *mut T, loops: Loops, ahe
     loops.swap(index, 2);
     let [first, second, read, written] = loops;
     for (from_offset, to_offset) in offsets([first, second]) {
-        // SAFETY: the matrix is the two innermost loops, at an offset of the others.
-        unsafe { transpose(from.add(from_offset), to.add(to_offset), [read, written], ahead) };
+        let (from, to) = (from.wrapping_add(from_offset), to.wrapping_add(to_offset));
+        isa.run(Matrix { from, to, read, written, direction, ahead });
     }
 }
 
-/// Copies a matrix that is adjacent along `read` in the source and along `written` in the target.
-///
-/// # Safety
-///
-/// As for [`convert`], and each loop must span a square.
-unsafe fn transpose<T>(from: *const T, to: *mut T, [read, written]: [Loop; 2], ahead: Ahead) {
-    let side = SQUARE_BYTES / size_of::<T>();
-    // A ragged last square moves back over the one before.
-    let starts =
-        |count: usize| (0..count.div_ceil(side)).map(move |it| (it * side).min(count - side));
-    // SAFETY: each square starts at least a side before the loops' ends.
-    let square = |r: usize, w: usize| unsafe {
-        transpose_square(
-            from.add(r + w * written.from),
-            written.from,
-            to.add(w + r * read.to),
-            read.to,
-        )
-    };
-    // The tensor's runs are finished one after another, and are too many for a hardware prefetcher.
-    let prefetch_runs = |first: *const T, stride: usize, len: usize| {
-        for line in 0..(len * size_of::<T>()).div_ceil(CACHE_LINE) {
-            for run in 0..side {
-                let run = first.wrapping_add(run * stride).cast::<u8>();
-                prefetch(run.wrapping_add(line * CACHE_LINE), CacheLevel::Second);
+/// The two innermost loops of a [`copy`], each at least a piece long. The source is adjacent along
+/// `read`, and the target along `written`.
+struct Matrix<T> {
+    from: *const T,
+    to: *mut T,
+    read: Loop,
+    written: Loop,
+    direction: Direction,
+    ahead: usize,
+}
+
+impl<T> Routine for Matrix<T> {
+    #[inline(always)]
+    fn run<S: Math<f32>>(self, simd: S) {
+        match self.written.count * size_of::<T>() >= size_of::<S::Raw>() {
+            true => self.transpose(simd),
+            false => self.transpose(Portable),
+        }
+    }
+}
+
+impl<T> Matrix<T> {
+    const SIDE: usize = PIECE / size_of::<T>();
+
+    /// Goes along the tensor's runs, in blocks of a piece along `read` and a register along `written`.
+    /// A ragged last block moves back over the one before.
+    #[inline(always)]
+    fn transpose<S: Registers>(&self, simd: S) {
+        let Self { from, to, read, written, direction, ahead } = *self;
+        let (side, width) = (Self::SIDE, size_of::<S::Raw>() / size_of::<T>());
+        assert!(read.count >= side && written.count >= width);
+        let starts = |count: usize, each: usize| {
+            (0..count.div_ceil(each)).map(move |it| (it * each).min(count - each))
+        };
+        // The runs are too many for a hardware prefetcher.
+        let prefetch_runs = |first: *const T, stride: usize| {
+            (0..side).for_each(|run| {
+                prefetch(first.wrapping_add(run * stride).cast(), CacheLevel::Second)
+            });
+        };
+        let source = |r: usize, w: usize| from.wrapping_add(r + w * written.from);
+        let target = |r: usize, w: usize| to.wrapping_add(w + r * read.to);
+        let bytes = to.addr() | ((read.to | written.count) * size_of::<T>());
+        let streams = matches!(direction, Direction::Stream) && bytes.is_multiple_of(CACHE_LINE);
+        // SAFETY: each block ends within the loops, whose values `copy` was promised, and streamed
+        // ones are aligned.
+        unsafe {
+            if let Direction::Gather = direction {
+                for w in starts(written.count, width) {
+                    for r in starts(read.count, side) {
+                        prefetch_runs(source(r, w + r % width).wrapping_add(ahead), written.from);
+                        self.transpose_block(simd, source(r, w), target(r, w), false);
+                    }
+                }
+                return;
+            }
+            for r in starts(read.count, side) {
+                for w in starts(written.count, width) {
+                    if !streams {
+                        prefetch_runs(target(r, w).wrapping_add(ahead), read.to);
+                    }
+                    self.transpose_block(simd, source(r, w), target(r, w), streams);
+                }
             }
         }
-    };
-    match ahead {
-        Ahead::From(ahead) => starts(written.count).for_each(|w| {
-            prefetch_runs(
-                from.wrapping_add(ahead).wrapping_add(w * written.from),
-                written.from,
-                read.count,
-            );
-            starts(read.count).for_each(|r| square(r, w));
-        }),
-        Ahead::To(ahead) => starts(read.count).for_each(|r| {
-            prefetch_runs(to.wrapping_add(ahead).wrapping_add(r * read.to), read.to, written.count);
-            starts(written.count).for_each(|w| square(r, w));
-        }),
     }
-}
 
-/// # Safety
-///
-/// A square of [`SQUARE_BYTES`] a side must be readable and writable at these strides.
-#[inline(always)]
-unsafe fn transpose_square<T>(from: *const T, from_stride: usize, to: *mut T, to_stride: usize) {
-    let side = SQUARE_BYTES / size_of::<T>();
-    let mut rows = [[0; SQUARE_BYTES]; SQUARE_BYTES / 2];
-    for (index, row) in rows[..side].iter_mut().enumerate() {
-        // SAFETY: the square has this row.
-        *row = unsafe { from.add(index * from_stride).cast::<[u8; SQUARE_BYTES]>().read() };
-    }
-    // Each perfect shuffle moves one bit of the row index into the column index.
-    for _ in 0..side.ilog2() {
-        let before = rows;
-        for index in 0..side / 2 {
-            [rows[2 * index], rows[2 * index + 1]] =
-                zip::<T>(before[index], before[index + side / 2]);
+    /// Transposes a square in each piece of the registers, and so writes whole registers. Smaller stores
+    /// would come back to each line after strides of a power of two had pushed it out of the cache.
+    ///
+    /// # Safety
+    ///
+    /// The block must be readable and writable, and aligned if it streams.
+    #[inline(always)]
+    unsafe fn transpose_block<S: Registers>(
+        &self,
+        simd: S,
+        from: *const T,
+        to: *mut T,
+        streams: bool,
+    ) {
+        let (side, stride) = (Self::SIDE, self.written.from);
+        let mut rows = [S::Raw::zeroed(); PIECE / 2];
+        for (index, row) in rows[..side].iter_mut().enumerate() {
+            // SAFETY: the block has this row of each square.
+            *row = unsafe { simd.load_pieces(from.add(index * stride).cast(), stride * PIECE) };
         }
-    }
-    for (index, &row) in rows[..side].iter().enumerate() {
-        // SAFETY: the square has this row.
-        unsafe { to.add(index * to_stride).cast::<[u8; SQUARE_BYTES]>().write(row) };
+        // Each perfect shuffle moves one bit of the row index into the column index.
+        for _ in 0..side.ilog2() {
+            let before = rows;
+            for index in 0..side / 2 {
+                [rows[2 * index], rows[2 * index + 1]] =
+                    simd.zip::<T>(before[index], before[index + side / 2]);
+            }
+        }
+        for (index, &row) in rows[..side].iter().enumerate() {
+            let to = to.wrapping_add(index * self.read.to).cast();
+            // SAFETY: the block has this row.
+            unsafe {
+                if streams { simd.stream(to, row, size_of_val(&row)) } else { simd.store(to, row) }
+            };
+        }
     }
 }

@@ -1,20 +1,22 @@
 //! The interleaved family: each column of a tile lies within one channel.
 
+use std::slice::{from_raw_parts, from_raw_parts_mut};
+
 use batchnorm_core::{Arg, Element, PerTensor};
 
-use super::access::{Run, VectorAccess};
+use super::access::{Distance, Run, VectorAccess};
 use super::steps::{Map, Reduce, add_terms};
-use super::tile::{Coefficients, Mode, Tile};
+use super::tile::{Coefficients, Mode, Shape, Tile};
 use crate::simd::{Float, Mask, Math, Rounding, Vector};
 
 // Both constants shape the order of additions, so they must not depend on the machine.
 
-/// Rows that are summed in registers. More rows load the sums less often, and read more streams at
-/// once. One row at a time reads in memory order, but is no faster and rounds more.
-pub(crate) const ROW_UNROLL: usize = 8;
+/// Rows that are summed in registers. They are taken far apart, so that each is one of as many streams
+/// in memory order. More load the sums less often, and are more than prefetchers and caches can follow.
+pub(crate) const STREAMS: usize = 4;
 
 /// Rows that are summed before they are merged in f64. More are merged less often, and round more.
-pub(crate) const SUBTOTAL_ROWS: usize = 16 * ROW_UNROLL;
+pub(crate) const SUBTOTAL_ROWS: usize = 32 * STREAMS;
 
 /// Up to a vector of a tile's columns.
 #[derive(Clone, Copy)]
@@ -76,33 +78,42 @@ impl<'a, S: Copy> Columns<'a, S> {
         )
     }
 
+    /// These columns in one of the vectors of `run`, whose row has the [`valid_positions`] given.
+    ///
     /// # Safety
     ///
-    /// The tile must be valid for the mode, and `run` be its `row`th.
+    /// That must be their place in a tile that is valid for the mode.
     #[inline(always)]
     unsafe fn access<F: Float, T: Element<Param = F>>(
         self,
-        run: &'a Run<T>,
-        row: usize,
+        (run, vector): (&'a Run<T>, usize),
+        valid: u32,
     ) -> VectorAccess<'a, S, F, T>
     where
         S: Math<F>,
     {
-        let Self { simd, tile, mode, vector, count } = self;
-        // SAFETY: the row and the columns are in the tile, and so their positions are in the mask.
+        let Self { simd, tile, mode, count, .. } = self;
+        // SAFETY: the values are in the tile, and the picks are a per-column array.
         unsafe {
             let valid = mode.masked.then(
                 #[inline(always)]
-                || {
-                    Mask::picked(
-                        tile.valid.starting_at(tile.position_of(row)),
-                        self.entries(tile.picks),
-                    )
-                },
+                || Mask::picked(valid, self.entries(tile.picks)),
             );
-            VectorAccess::new(simd, (tile, mode), run, [vector, count], valid)
+            VectorAccess::new(simd, mode, run, [vector, count], valid)
         }
     }
+}
+
+/// In a masked call, a bit for each position of a row.
+///
+/// # Safety
+///
+/// The tile must be valid for the mode, and have the row.
+#[inline(always)]
+unsafe fn valid_positions(tile: &Tile, mode: &Mode, row: usize) -> u32 {
+    let position = tile.position + row * tile.row_positions;
+    // SAFETY: the tile's positions are in the mask.
+    if mode.masked { unsafe { tile.valid.starting_at(position) } } else { 0 }
 }
 
 /// # Safety
@@ -116,6 +127,8 @@ pub(super) unsafe fn map<Step: Map, S: Math<F>, F: Float, T: Element<Param = F>>
 ) {
     let mut run = Run::<T>::first(tile);
     for row in 0..tile.shape.rows {
+        // SAFETY: the row is in the tile.
+        let valid = unsafe { valid_positions(tile, mode, row) };
         // SAFETY: every row and column is in the tile.
         Columns::for_each(
             simd,
@@ -123,15 +136,18 @@ pub(super) unsafe fn map<Step: Map, S: Math<F>, F: Float, T: Element<Param = F>>
             mode,
             #[inline(always)]
             |columns| unsafe {
-                Step::write(&columns.access(&run, row), &columns.coefficients());
+                Step::write(
+                    &columns.access((&run, columns.vector), valid),
+                    &columns.coefficients(),
+                );
             },
         );
-        run = run.moved(|arg| tile.strides[arg].row);
+        run = run.moved(&Distance::rows(tile, 1));
     }
 }
 
-/// Adds each column's sums to the tile's totals: a block of rows in registers, a run of blocks in
-/// `F`, and the runs in f64.
+/// Adds each column's sums to the tile's totals: a row of each stream in registers, a subtotal of
+/// those in `F`, and the subtotals in f64.
 ///
 /// # Safety
 ///
@@ -143,24 +159,30 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
     mode: &Mode,
 ) {
     let lanes = Vector::<S, F>::LANES;
+    let Shape { rows, len, .. } = tile.shape;
+    let spacing = rows.div_ceil(STREAMS);
+    let apart = Distance::rows(tile, spacing);
     let row_stride = |arg: Arg| tile.strides[arg].row;
-    // A block is read column by column, which hardware prefetchers follow badly. Where rows are short
-    // and adjacent, the prefetches go through a coming block in memory order. A block of long rows
-    // would not fit the cache twice, so they run ahead within each row, and on into the next block's.
+    // Prefetches that would pass the end of a row go on in the next.
     let lead = tile.strides[Arg::X].ahead;
-    let within_rows = lead < tile.shape.len;
-    let in_order = |arg| !within_rows && row_stride(arg) == tile.shape.len;
-    let ahead_by_row =
-        PerTensor::from_fn(|arg| if in_order(arg) { lanes } else { row_stride(arg) });
-    let ahead_by_column =
-        PerTensor::from_fn(|arg| if in_order(arg) { (ROW_UNROLL - 1) * lanes } else { 0 });
-    let last_before_wrap =
-        if within_rows { (tile.shape.len - lead - 1) / lanes * lanes } else { usize::MAX };
+    let first_wrapping = if lead < len { (len - lead) / lanes } else { usize::MAX };
 
-    let mut block = Run::<T>::first(tile);
-    for first_row in (0..tile.shape.rows).step_by(ROW_UNROLL) {
-        let rows = first_row..tile.shape.rows.min(first_row + ROW_UNROLL);
-        let mut top = block;
+    let mut first = Run::<T>::first(tile);
+    for first_row in 0..spacing {
+        // Written so that the compiler unrolls the loop over them.
+        let streams = if first_row + (STREAMS - 1) * spacing < rows {
+            STREAMS
+        } else {
+            (rows - first_row).div_ceil(spacing)
+        };
+        // SAFETY: the rows are in the tile.
+        let valid: [u32; STREAMS] = std::array::from_fn(
+            #[inline(always)]
+            |stream| unsafe {
+                valid_positions(tile, mode, (first_row + stream * spacing).min(rows - 1))
+            },
+        );
+        let mut top = first;
         // SAFETY: every row and column is in the tile, and the subtotals are per-column arrays.
         Columns::for_each(
             simd,
@@ -168,14 +190,22 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
             mode,
             #[inline(always)]
             |columns| unsafe {
+                if columns.vector == first_wrapping {
+                    top.ahead =
+                        PerTensor::from_fn(|arg| (lead + row_stride(arg)).wrapping_sub(len));
+                }
                 let (channel, mut run) = (columns.coefficients(), top);
-                let mut sums = [Vector::splat(simd, 0.0); 2];
-                for row in rows.clone() {
-                    sums = add_terms(sums, Step::valid_terms(&columns.access(&run, row), &channel));
-                    run = run.moved_apart(row_stride, |arg| ahead_by_row[arg]);
+                let mut sums = [Vector::splat(simd, -0.0); 2];
+                for (stream, valid) in valid.into_iter().enumerate() {
+                    let at = columns.access((&run, 0), valid);
+                    sums = add_terms(sums, Step::valid_terms(&at, &channel));
+                    run = run.moved(&apart);
+                    if stream + 1 == streams {
+                        break;
+                    }
                 }
                 for (mut sum, so_far) in sums.into_iter().zip(tile.subtotals) {
-                    if !first_row.is_multiple_of(SUBTOTAL_ROWS) {
+                    if !first_row.is_multiple_of(SUBTOTAL_ROWS / STREAMS) {
                         sum = sum + columns.entries(so_far);
                     }
                     sum.store(
@@ -184,27 +214,21 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
                         Rounding::Exact,
                     );
                 }
-                top = top.moved_apart(|_| 0, |arg| ahead_by_column[arg]);
-                if columns.vector * lanes == last_before_wrap {
-                    let wrap = |arg| {
-                        (ROW_UNROLL * row_stride(arg)).wrapping_sub(last_before_wrap + lanes + lead)
-                    };
-                    top = top.moved_apart(|_| 0, wrap);
-                }
+                top = top.moved(&Distance::columns(lanes));
             },
         );
+        let done = first_row + 1;
         if !tile.keeps_subtotals
-            && (rows.end == tile.shape.rows || rows.end.is_multiple_of(SUBTOTAL_ROWS))
+            && (done == spacing || done.is_multiple_of(SUBTOTAL_ROWS / STREAMS))
         {
-            for (total, run) in tile.totals.into_iter().zip(tile.subtotals) {
+            for (totals, subtotals) in tile.totals.into_iter().zip(tile.subtotals) {
                 // SAFETY: both have an entry per column, and are apart.
-                let (total, run) = unsafe {
-                    let total = std::slice::from_raw_parts_mut(total, tile.shape.len);
-                    (total, std::slice::from_raw_parts(run.cast::<F>(), tile.shape.len))
+                let (totals, subtotals) = unsafe {
+                    (from_raw_parts_mut(totals, len), from_raw_parts(subtotals.cast::<F>(), len))
                 };
-                total.iter_mut().zip(run).for_each(|(total, run)| *total += run.to_f64());
+                totals.iter_mut().zip(subtotals).for_each(|(total, more)| *total += more.to_f64());
             }
         }
-        block = block.moved(|arg| ROW_UNROLL * row_stride(arg));
+        first = first.moved(&Distance::rows(tile, 1));
     }
 }

@@ -7,7 +7,7 @@ use batchnorm_core::{DType, Error, Invalid, with_element};
 
 use super::catalogue::{Body, Target, select};
 use super::tile::{KernelFn, Mode, Tile};
-use crate::simd::{self, Float, Math, Registers};
+use crate::simd::{self, Float, Math, Registers, Routine};
 
 pub(crate) const ISA_VARIABLE: &str = "BATCHNORM_ISA";
 
@@ -112,6 +112,13 @@ macro_rules! targets {
                 pub(super) unsafe fn vectorized<R>(work: impl FnOnce() -> R) -> R {
                     work()
                 }
+
+                $(#[target_feature(enable = $feature)])*
+                pub(super) unsafe fn run(routine: impl Routine) {
+                    #[allow(unused_unsafe)]
+                    // SAFETY: only a `Detected` calls this.
+                    routine.run(unsafe { $new })
+                }
             }
         )*
 
@@ -138,6 +145,14 @@ macro_rules! targets {
                     $(#[cfg($condition)] Isa::$isa => {
                         with_element!(dtype, T => select::<$module::Entries, _, T>(mode))
                     })*
+                    _ => unreachable!("never detected on this architecture"),
+                }
+            }
+
+            pub(crate) fn run(self, routine: impl Routine) {
+                match self.0 {
+                    // SAFETY: the instruction set was detected.
+                    $(#[cfg($condition)] Isa::$isa => unsafe { $module::run(routine) },)*
                     _ => unreachable!("never detected on this architecture"),
                 }
             }

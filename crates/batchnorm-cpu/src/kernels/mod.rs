@@ -11,8 +11,8 @@ mod planar;
 mod steps;
 mod tile;
 
-pub(crate) use copy::{Ahead, Loop, Loops, convert, copy};
-pub(crate) use interleaved::{ROW_UNROLL, SUBTOTAL_ROWS};
+pub(crate) use copy::{Direction, Loop, Loops, convert, copy};
+pub(crate) use interleaved::{STREAMS, SUBTOTAL_ROWS};
 pub use isa::Isa;
 pub(crate) use isa::{Detected, ISA_VARIABLE};
 pub(crate) use steps::{dx_holds_y_scale, is_bound_by_arithmetic};

@@ -1,47 +1,50 @@
 //! The planar family: each run of a tile lies within one channel.
 
-use batchnorm_core::{Arg, Element, PerTensor};
+use batchnorm_core::{Arg, Element};
 
-use super::access::{Run, VectorAccess};
+use super::access::{Distance, Run, VectorAccess};
 use super::steps::{Map, Reduce, add_terms};
 use super::tile::{Coefficients, Mode, Tile};
 use crate::simd::{Float, Mask, Math, Vector};
 
 // Both constants shape the order of additions, so they must not depend on the machine.
 
-/// Vectors of a plane that are summed in two sets of lanes: an even number. Longer pieces are merged
+/// Vectors of a channel that are summed in two sets of lanes: an even number. Longer pieces are merged
 /// less often and round more.
 const PIECE_VECTORS: usize = 56;
 
 /// Pieces that are summed before they are merged in f64. The trade is the same.
 const SUBTOTAL_PIECES: usize = 8;
 
-/// # Safety
-///
-/// The tile must have this channel.
-#[inline(always)]
-unsafe fn coefficients<S: Math<F>, F: Float>(
-    simd: S,
-    tile: &Tile,
-    channel: usize,
-) -> Coefficients<Vector<S, F>> {
-    // SAFETY: a planar tile has an f64 per channel in each array.
-    tile.coefficients.map(
-        #[inline(always)]
-        |array| Vector::splat(simd, unsafe { *array.cast::<f64>().add(channel) }),
-    )
-}
-
-/// A run of a tile, and the position of its first value.
+/// A run of a tile.
+#[derive(Clone, Copy)]
 struct Plane<'a, S, T> {
     simd: S,
     tile: &'a Tile,
     mode: &'a Mode,
     run: Run<T>,
-    position: usize,
 }
 
 impl<S: Math<F>, F: Float, T: Element<Param = F>> Plane<'_, S, T> {
+    #[inline(always)]
+    fn moved(&self, by: &Distance) -> Self {
+        Self { run: self.run.moved(by), ..*self }
+    }
+
+    /// # Safety
+    ///
+    /// The run must lie in a valid tile.
+    #[inline(always)]
+    unsafe fn coefficients(&self) -> Coefficients<Vector<S, F>> {
+        // SAFETY: a planar tile has an entry per channel in each table.
+        self.tile.coefficients.map(
+            #[inline(always)]
+            |table| unsafe {
+                Vector::splat(self.simd, (*table.cast::<F>().add(self.run.channel)).to_f64())
+            },
+        )
+    }
+
     /// The first `count` values of one of its vectors.
     ///
     /// # Safety
@@ -49,14 +52,15 @@ impl<S: Math<F>, F: Float, T: Element<Param = F>> Plane<'_, S, T> {
     /// They must lie in a tile that is valid for the mode.
     #[inline(always)]
     unsafe fn access(&self, vector: usize, count: usize) -> VectorAccess<'_, S, F, T> {
-        let column = vector * Vector::<S, F>::LANES;
+        let (column, bits) =
+            (vector * Vector::<S, F>::LANES, self.tile.valid.skip(self.run.position));
         // SAFETY: the values are in the tile, and so their positions are in the mask.
         unsafe {
             let valid = self.mode.masked.then(
                 #[inline(always)]
-                || Mask::from_bits(self.simd, self.tile.valid.starting_at(self.position + column)),
+                || Mask::from_bits(self.simd, bits.starting_at(column)),
             );
-            VectorAccess::new(self.simd, (self.tile, self.mode), &self.run, [vector, count], valid)
+            VectorAccess::new(self.simd, self.mode, &self.run, [vector, count], valid)
         }
     }
 }
@@ -72,22 +76,19 @@ pub(super) unsafe fn map<Step: Map, S: Math<F>, F: Float, T: Element<Param = F>>
 ) {
     let lanes = Vector::<S, F>::LANES;
     let (vectors, rest) = (tile.shape.len / lanes, tile.shape.len % lanes);
+    let rows = (tile.shape.rows, Distance::rows(tile, 1));
+    let channels = (tile.shape.channels, Distance::channel(tile));
     // Runs are taken in the order in which `x` has them: in a crop, a channel's rows are closer
     // together than the channels.
     let x = tile.strides[Arg::X];
-    let by_rows = x.row >= x.channel;
-    let order = |row, channel| if by_rows { [row, channel] } else { [channel, row] };
-    let strides = PerTensor::from_fn(|arg| order(tile.strides[arg].row, tile.strides[arg].channel));
-    let [outer_count, inner_count] = order(tile.shape.rows, tile.shape.channels);
-    let mut first = Run::<T>::first(tile);
-    for outer in 0..outer_count {
-        let mut run = first;
-        for inner in 0..inner_count {
-            let [row, channel] = order(outer, inner);
-            let plane = Plane { simd, tile, mode, run, position: tile.position_of(row) };
-            // SAFETY: the channel and every vector are in the tile.
+    let (outer, inner) = if x.row >= x.channel { (rows, channels) } else { (channels, rows) };
+    let mut first = Plane { simd, tile, mode, run: Run::<T>::first(tile) };
+    for _ in 0..outer.0 {
+        let mut plane = first;
+        for _ in 0..inner.0 {
+            // SAFETY: the run and every vector are in the tile.
             unsafe {
-                let channel = coefficients(simd, tile, channel);
+                let channel = plane.coefficients();
                 for vector in 0..vectors {
                     Step::write(&plane.access(vector, lanes), &channel);
                 }
@@ -95,9 +96,9 @@ pub(super) unsafe fn map<Step: Map, S: Math<F>, F: Float, T: Element<Param = F>>
                     Step::write(&plane.access(vectors, rest), &channel);
                 }
             }
-            run = run.moved(|arg| strides[arg][1]);
+            plane = plane.moved(&inner.1);
         }
-        first = first.moved(|arg| strides[arg][0]);
+        first = first.moved(&outer.1);
     }
 }
 
@@ -116,18 +117,19 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
     let lanes = Vector::<S, F>::LANES;
     let (vectors, rest) = (tile.shape.len / lanes, tile.shape.len % lanes);
     let in_rest = Mask::from_bits(simd, (1 << rest) - 1);
+    let plane_room = tile.shape.len.div_ceil(lanes).next_multiple_of(2);
     let zeros = [Vector::splat(simd, 0.0); 2];
-    let mut run = Run::<T>::first(tile);
+    let mut first = Plane { simd, tile, mode, run: Run::<T>::first(tile) };
     for index in 0..tile.shape.channels {
         // SAFETY: the channel is in the tile.
-        let channel = unsafe { coefficients(simd, tile, index) };
+        let channel = unsafe { first.coefficients() };
         let mut sums = Sums { totals: [0.0; 2], lanes: zeros, pieces: 0 };
-        let mut plane = Plane { simd, tile, mode, run, position: 0 };
+        let mut plane = first;
+        // Two sets of sums take turns, to hide the latency of the additions.
+        let [mut even, mut odd] = [zeros; 2];
+        let mut room = PIECE_VECTORS;
         for row in 0..tile.shape.rows {
-            plane.position = tile.position_of(row);
             let mut vector = 0;
-            // Two sets of sums take turns, to hide the latency of the additions.
-            let [mut even, mut odd] = [zeros; 2];
             // SAFETY: every vector is in the tile.
             unsafe {
                 loop {
@@ -159,15 +161,20 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
                         add_terms(odd, [in_rest.select(u, zeros[0]), in_rest.select(d, zeros[0])]);
                 }
             }
-            sums.add_piece(even, odd);
-            plane.run = plane.run.moved(|arg| tile.strides[arg].row);
+            // Short planes share a piece.
+            room = room.saturating_sub(plane_room);
+            if room < plane_room || row + 1 == tile.shape.rows {
+                sums.add_piece(even, odd);
+                ([even, odd], room) = ([zeros; 2], PIECE_VECTORS);
+            }
+            plane = plane.moved(&Distance::rows(tile, 1));
         }
         sums.end_subtotal();
         for (total, sum) in tile.totals.into_iter().zip(sums.totals) {
             // SAFETY: a planar tile has an f64 per channel in each total.
             unsafe { *total.add(index) += sum };
         }
-        run = run.moved(|arg| tile.strides[arg].channel);
+        first = first.moved(&Distance::channel(tile));
     }
 }
 

@@ -2,12 +2,12 @@
 
 use std::marker::PhantomData;
 
-use batchnorm_core::{Arg, DType, Derivative, Element};
+use batchnorm_core::{Activation, Arg, DType, Derivative, Element};
 
 use super::access::VectorAccess;
 use super::activations::{Formula, on_unit_slope};
 use super::tile::{Centering, Coefficients};
-use crate::simd::{Float, Math, Vector, two_to};
+use crate::simd::{Float, Mask, Math, Vector, two_to};
 
 /// Whether `dx_slope` and `dx_offset` for this data hold `y_scale` already. That saves an instruction,
 /// which only half types feel, and makes `g` and its mean cancel less exactly, which only they hide.
@@ -78,7 +78,7 @@ impl<A: Formula> Map for Apply<A> {
         channel: &Coefficients<Vector<S, F>>,
     ) {
         let z = before_activation(at, channel);
-        if at.has_relu_mask() {
+        if at.mode.relu_mask {
             at.write_relu_mask(on_unit_slope(at.mode.activation, z, rounded_kinks::<S, F, T>(z)));
         }
         at.write(Arg::Y, A::value(at.mode.activation, z));
@@ -146,13 +146,19 @@ fn gradient<A: Formula, S: Math<F>, F: Float, T: Element<Param = F>>(
     at: &VectorAccess<S, F, T>,
     channel: &Coefficients<Vector<S, F>>,
 ) -> Vector<S, F> {
-    let (activation, dy) = (at.mode.activation, at.read(Arg::Dy));
+    let activation = at.mode.activation;
+    if at.mode.relu_mask && matches!(activation, Activation::Relu | Activation::Relu6) {
+        return at.read_where(Arg::Dy, at.read_relu_mask());
+    }
+    let dy = at.read(Arg::Dy);
     let derivative = activation.derivative();
     let z = if derivative == Derivative::FromInput { before_activation(at, channel) } else { dy };
     let g = A::gradient(activation, dy, z);
     match derivative {
         Derivative::One | Derivative::FromInput => g,
-        Derivative::FromOutput if at.has_relu_mask() => at.read_relu_mask().select(dy, g),
+        Derivative::FromOutput if at.mode.relu_mask => {
+            Mask::from_bits(dy.simd(), at.read_relu_mask()).select(dy, g)
+        }
         Derivative::FromOutput => {
             on_unit_slope(activation, at.read(Arg::Y), [0.0, 6.0]).select(dy, g)
         }

@@ -1,6 +1,6 @@
 //! What a kernel is given.
 
-use batchnorm_core::{Activation, DType, PerTensor};
+use batchnorm_core::{Activation, DType, Derivative, PerTensor};
 
 /// Runs one step over one tile. The tile must be valid for the mode, and the mode one that the kernel
 /// was chosen for.
@@ -9,9 +9,9 @@ pub(crate) type KernelFn = unsafe fn(&Tile, &Mode);
 /// How a tile's values map to channels.
 #[derive(Clone, Copy, Debug, PartialEq, Eq, Hash)]
 pub(crate) enum Family {
-    /// `rows × channels` runs of `len` values. Coefficients (f64) and totals are per channel.
+    /// `rows × channels` runs of `len` values. Coefficients and totals are per channel.
     Planar,
-    /// `rows` runs of `len` columns. Coefficients (in the type computed in) and totals are per column.
+    /// `rows` runs of `len` columns. Coefficients and totals are per column.
     Interleaved,
 }
 
@@ -39,6 +39,7 @@ pub(crate) struct Tile {
     pub(crate) addresses: PerTensor<*mut u8>,
     pub(crate) strides: PerTensor<Strides>,
     pub(crate) shape: Shape,
+    /// Tables in the type computed in.
     pub(crate) coefficients: Coefficients<*const u8>,
     /// What a reducing step adds `Σ u` and `Σ u × d` to.
     pub(crate) totals: [*mut f64; 2],
@@ -48,18 +49,12 @@ pub(crate) struct Tile {
     pub(crate) keeps_subtotals: bool,
     pub(crate) relu_mask: ReluMask,
     pub(crate) valid: ValidBits,
-    /// In a masked call, the position of the first value, and the positions from row to row.
+    /// In a masked call, the position of the first value, and the positions from row to row. In a
+    /// planar tile both are multiples of 8.
     pub(crate) position: usize,
     pub(crate) row_positions: usize,
     /// In a masked call, each column's position within its row, as a [pick](crate::simd::Float::pick).
     pub(crate) picks: *const u8,
-}
-
-impl Tile {
-    #[inline(always)]
-    pub(super) fn position_of(&self, row: usize) -> usize {
-        self.position + row * self.row_positions
-    }
 }
 
 #[derive(Clone, Copy, Debug)]
@@ -100,6 +95,20 @@ pub(crate) struct Mode {
     pub(crate) stores: PerTensor<Store>,
 }
 
+impl Mode {
+    /// Whether the step needs `z`, and so `y_scale` and `y_shift`.
+    #[inline(always)]
+    pub(crate) fn computes_z(&self) -> bool {
+        match self.step {
+            Step::Moments => false,
+            Step::Apply => true,
+            Step::GradSums | Step::GradApply => {
+                self.activation.derivative() == Derivative::FromInput
+            }
+        }
+    }
+}
+
 /// How `d` is made from `x`. Each gives a channel the same bits as the more general one before it.
 #[derive(Clone, Copy, Debug, PartialEq, Eq)]
 pub(crate) enum Centering {
@@ -115,12 +124,14 @@ impl Centering {
     pub(crate) const ALL: [Self; 3] = [Self::Magnified, Self::Subtracted, Self::Absorbed];
 }
 
-/// A bit for each value of a dense `x`, set where a ReLU passes its input on.
+/// A slot for each vector of a tile, with a bit for each lane: set where a ReLU passes its input on.
+/// The slots of a run are adjacent.
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct ReluMask {
     pub(crate) address: *mut u8,
-    /// The address of the first value of `x`.
-    pub(crate) x: usize,
+    /// In bytes.
+    pub(crate) row: usize,
+    pub(crate) channel: usize,
 }
 
 /// A bit for each position of a masked call, set where it is valid, with a word to spare.
@@ -130,6 +141,12 @@ pub(crate) struct ValidBits(pub(crate) *const u8);
 impl ValidBits {
     /// The most positions that one read covers.
     pub(crate) const REACH: usize = u32::BITS as usize;
+
+    /// The same bits, without those before `position`, which is a multiple of 8.
+    #[inline(always)]
+    pub(super) fn skip(self, position: usize) -> Self {
+        Self(self.0.wrapping_add(position / 8))
+    }
 
     /// The bits from `position` on, the first lowest.
     ///

@@ -1,6 +1,7 @@
 //! All that is decided before a call: it depends on the problem and the machine, never on data.
 
 mod caches;
+mod relu_mask;
 mod repack;
 mod schedule;
 mod scratch;
@@ -8,9 +9,10 @@ mod step;
 mod tiling;
 mod tuning;
 
-use batchnorm_core::{Arg, Derivative, Pass, Problem, Tag, Workspace};
+use batchnorm_core::{Arg, Problem};
 
 pub(crate) use caches::Caches;
+pub(crate) use relu_mask::ReluMaskLayout;
 pub(crate) use repack::Repack;
 pub(crate) use schedule::{Schedule, Sharing};
 pub(crate) use scratch::ScratchLayout;
@@ -32,7 +34,7 @@ pub(crate) struct CpuPlan {
     pub(crate) writing: StepPlan,
     /// Where pivots are sampled, unless the call has a mask.
     pub(crate) samples: Samples,
-    pub(crate) relu_mask: Option<Workspace>,
+    pub(crate) relu_mask: Option<ReluMaskLayout>,
 }
 
 impl CpuPlan {
@@ -47,7 +49,7 @@ impl CpuPlan {
             grad_sums: step(Step::GradSums),
             writing: step(if problem.pass().is_backward() { Step::GradApply } else { Step::Apply }),
             samples: Samples::new(&tiling.geometry, Some),
-            relu_mask: relu_mask(problem, &tiling),
+            relu_mask: ReluMaskLayout::new(problem, &tiling),
             tiling,
             schedule,
         }
@@ -70,34 +72,4 @@ impl CpuPlan {
             workers => format!("{words}, {workers} threads"),
         }
     }
-}
-
-/// The ReLU mask, where forward and backward are sure to cut the same vectors.
-fn relu_mask(problem: &Problem, tiling: &Tiling) -> Option<Workspace> {
-    let (x, activation, lanes) = (problem.x(), problem.activation(), tiling.lanes);
-    let hands_over = match problem.pass() {
-        Pass::Forward | Pass::Backward => problem.has(Arg::Saved),
-        Pass::Apply | Pass::GradSums | Pass::GradApply => true,
-        Pass::Inference | Pass::FrozenBackward | Pass::Moments => false,
-    };
-    // What decides where vectors start: nothing if all are whole, or else the planes or the layout.
-    let plane = tiling.geometry.inner().size;
-    let cuts = match tiling.family {
-        Family::Planar => Some((Family::Planar, plane)),
-        Family::Interleaved
-            if (tiling.channels * plane).is_multiple_of(lanes) && x.block() == 1 =>
-        {
-            Some((Family::Interleaved, lanes))
-        }
-        Family::Interleaved => problem.is_uniform().then_some((Family::Interleaved, 0)),
-    };
-    let usable = hands_over
-        && activation.derivative() == Derivative::FromOutput
-        && !tiling.repacked[Arg::X]
-        && x.span() <= x.len()
-        && x.is_dense()
-        && lanes >= 8;
-    let format =
-        |cuts| ("ReLU mask", lanes, problem.dtype(), x, activation, problem.mask().is_some(), cuts);
-    cuts.filter(|_| usable).map(|cuts| Workspace { bytes: x.len() / 8, tag: Tag::of(format(cuts)) })
 }

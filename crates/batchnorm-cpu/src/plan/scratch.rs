@@ -5,7 +5,7 @@ use batchnorm_core::{Arg, DType, PerTensor, Problem};
 
 use super::schedule::{Schedule, Sharing};
 use super::tiling::Tiling;
-use crate::kernels::{Coefficients, Family, Step};
+use crate::kernels::{Coefficients, Step};
 use crate::simd::CACHE_LINE;
 use crate::stats::{self, Channels, TABLE_PADDING};
 
@@ -21,9 +21,8 @@ pub(crate) struct ScratchLayout {
     /// One task's sums, and all tasks'.
     pub(crate) result: usize,
     pub(crate) results: usize,
-    /// Each array of a tile that has an entry per column, and each of its totals.
+    /// Each array of a tile that has an entry per column or channel.
     pub(crate) table: usize,
-    pub(crate) totals: usize,
     pub(crate) repacked: PerTensor<usize>,
     /// All of it.
     pub(crate) len: usize,
@@ -43,18 +42,16 @@ fn total(arrays: impl IntoIterator<Item = (usize, usize)>) -> usize {
 impl ScratchLayout {
     pub(super) fn new(problem: &Problem, tiling: &Tiling, schedule: &Schedule) -> Self {
         let (width, reducing) = (schedule.widest_task(), schedule.grid(Step::Moments));
-        let (table, totals) = match tiling.family {
-            Family::Planar => (0, padded(width)),
-            Family::Interleaved => [padded(tiling.columns(width) + TABLE_PADDING); 2].into(),
-        };
+        let table = padded(tiling.entries(width).len() + TABLE_PADDING);
         let (repacked_channels, repacked_units) = tiling.repacked_tile();
         let repacked = padded(tiling.columns(repacked_channels.min(width)) * repacked_units);
         // Any tensor of a narrower type may have to go through f64.
         let may_repack =
             |arg: Arg| tiling.repacked[arg] || problem.has(arg) && problem.dtype() != DType::F64;
         let result = padded(reducing.width.saturating_mul(2));
-        let mask_bytes =
-            problem.mask().map_or(0, |_| stats::mask_bytes(problem.x().values_per_channel()));
+        let mask_bytes = problem.mask().map_or(0, |_| {
+            stats::mask_bytes(tiling.geometry.rows().saturating_mul(tiling.row_positions()))
+        });
         let mut layout = Self {
             mask: padded(mask_bytes.div_ceil(size_of::<f64>())),
             block: padded(schedule.block),
@@ -62,7 +59,6 @@ impl ScratchLayout {
             result,
             results: result.saturating_mul(reducing.tasks(schedule.block)),
             table,
-            totals,
             repacked: PerTensor::from_fn(|arg| if may_repack(arg) { repacked } else { 0 }),
             len: 0,
         };
@@ -85,9 +81,9 @@ impl ScratchLayout {
     }
 
     fn for_a_worker(&self) -> usize {
-        // The coefficients, the picks and two subtotals.
-        let tables = Coefficients::<()>::COUNT + 3;
-        let arrays = [(1, self.pending_sums), (tables, self.table), (2, self.totals)];
+        // The coefficients, the picks, two subtotals and two totals.
+        let tables = Coefficients::<()>::COUNT + 5;
+        let arrays = [(1, self.pending_sums), (tables, self.table)];
         total(arrays.into_iter().chain(Arg::TENSORS.map(|tensor| (1, self.repacked[tensor]))))
     }
 }

@@ -5,9 +5,7 @@ use batchnorm_core::{Access, Arg, DType, Pass, PerTensor, Problem};
 use super::schedule::{Grid, Schedule};
 use super::tiling::Tiling;
 use super::tuning::*;
-use crate::kernels::{
-    Centering, Detected, Family, KernelFn, Mode, ROW_UNROLL, Shape, Step, Store, Strides,
-};
+use crate::kernels::{Centering, Detected, Family, KernelFn, Mode, Shape, Step, Store, Strides};
 use crate::threads::part;
 
 #[derive(Debug)]
@@ -19,6 +17,8 @@ pub(crate) struct StepPlan {
     pub(crate) strides: PerTensor<Strides>,
     /// That of a call with no ReLU mask, centers to subtract, and aligned outputs.
     pub(crate) mode: Mode,
+    /// Whether any tensor that it uses is repacked.
+    pub(crate) repacks: bool,
     /// By [`Mode::relu_mask`], then by [`Mode::centering`].
     kernels: [[KernelFn; 3]; 2],
     /// For a tile that was repacked as f64, with any centering.
@@ -41,7 +41,8 @@ impl StepPlan {
                 Step::Apply | Step::GradApply => true,
             })
         });
-        let tile = TypicalTile::new(step, problem.dtype(), tiling, schedule);
+        let repacks = Arg::TENSORS.iter().any(|&it| tiling.repacked[it] && accesses[it].is_some());
+        let tile = TypicalTile::new((step, repacks), problem.dtype(), tiling, schedule);
         let mode = Mode {
             step,
             family: tiling.family,
@@ -57,7 +58,10 @@ impl StepPlan {
             stores: PerTensor::from_fn(|tensor| Store {
                 wanted: accesses[tensor].is_some_and(|access| access != Access::Read),
                 accumulate: accesses[tensor] == Some(Access::Accumulate),
-                stream: accesses[tensor] == Some(Access::Write) && tile.streams(tensor),
+                // An output that replaces an input is in the cache already.
+                stream: accesses[tensor] == Some(Access::Write)
+                    && (!problem.in_place() || tensor == Arg::DResidual)
+                    && tile.streams(tensor),
             }),
         };
         let kernel = |relu_mask, centering| {
@@ -71,6 +75,7 @@ impl StepPlan {
                 ..tiling.strides(tensor)
             }),
             mode,
+            repacks,
             kernels: [false, true].map(|mask| Centering::ALL.map(|it| kernel(mask, it))),
             f64_kernel: isa.kernel(DType::F64, &Mode { centering: Centering::Magnified, ..mode }),
         }
@@ -96,11 +101,16 @@ struct TypicalTile<'a> {
 }
 
 impl<'a> TypicalTile<'a> {
-    fn new(step: Step, dtype: DType, tiling: &'a Tiling, schedule: &'a Schedule) -> Self {
+    fn new(
+        (step, repacks): (Step, bool),
+        dtype: DType,
+        tiling: &'a Tiling,
+        schedule: &'a Schedule,
+    ) -> Self {
         let grid = schedule.grid(step);
         let mut channels = grid.width.min(tiling.channels);
         let mut units = part(tiling.units, grid.parts.max(1), 0).len();
-        if tiling.any_repacked {
+        if repacks {
             let most = tiling.repacked_tile();
             (channels, units) = (channels.min(most.0), units.min(most.1));
         }
@@ -138,20 +148,15 @@ impl<'a> TypicalTile<'a> {
             false => PREFETCH_BYTES / element_bytes,
         };
         let row_stride = tiling.strides(tensor).row;
-        let rows_ahead = |run: usize, unroll| {
-            near.div_ceil(run).next_multiple_of(unroll).wrapping_mul(row_stride)
-        };
+        let rows_ahead = |values: usize, run: usize| values.div_ceil(run).wrapping_mul(row_stride);
         if interleaved && step.reduces() {
-            let tensors = if step == Step::Moments { 1 } else { 2 };
-            return match tensors * shape.len > LONG_ROW_VALUES {
-                true => ROW_PREFETCH_BYTES / element_bytes,
-                false => rows_ahead(shape.len, ROW_UNROLL),
-            };
+            let lead = STREAM_PREFETCH_BYTES / element_bytes;
+            return if lead < shape.len { lead } else { rows_ahead(lead, shape.len) };
         }
         let run = if step.reduces() { shape.len } else { self.adjacent_in_row(tensor) };
         let sequential =
             shape.rows == 1 || row_stride == run || run * element_bytes > SHORT_RUN_BYTES;
-        if sequential { near } else { rows_ahead(run, 1) }
+        if sequential { near } else { rows_ahead(near, run) }
     }
 
     /// Whether an output should go past the caches: its runs must be long enough to gain. They are not

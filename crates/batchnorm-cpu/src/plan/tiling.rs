@@ -10,7 +10,7 @@ use std::ops::Range;
 use batchnorm_core::{Arg, Axis, ChannelAxis, Geometry, Pass, PerTensor, Problem};
 
 use super::tuning::*;
-use crate::kernels::{Family, SUBTOTAL_ROWS, Shape, Strides, ValidBits};
+use crate::kernels::{Family, STREAMS, SUBTOTAL_ROWS, Shape, Strides, ValidBits};
 use crate::stats::Columns;
 
 #[derive(Clone, Debug)]
@@ -88,7 +88,7 @@ impl Tiling {
             Arg::X | Arg::Dy if sums_first => 2,
             // The ReLU mask stands in for it.
             Arg::Y if problem.pass() == Pass::Backward => 0,
-            // A repacked output cannot stream.
+            // Transposing into an output costs more than out of an input.
             Arg::Y if problem.pass() == Pass::Inference => 2,
             _ => 1,
         };
@@ -158,7 +158,7 @@ impl Tiling {
         }
         let longest = SEGMENT.min(TRANSPOSED_VALUES / self.channel_align);
         self.segment =
-            inner.size.div_ceil(inner.size.div_ceil(longest)).next_multiple_of(self.lanes);
+            inner.size.div_ceil(inner.size.div_ceil(longest)).next_multiple_of(self.lanes.max(8));
         self.units_per_line = inner.size.div_ceil(self.segment);
         self.units = self.geometry.rows() * self.units_per_line;
     }
@@ -290,14 +290,39 @@ impl Tiling {
         (channels, (REPACKED_VALUES / self.columns(channels)).clamp(1, self.units.max(1)))
     }
 
+    /// A length such that, if `x` is dense and not repacked, each vector starts a whole number of vectors
+    /// after a multiple of it, and kernel rows and channels lie multiples of it apart.
+    pub(crate) fn run_of_dense_x(&self) -> Option<usize> {
+        let (outer, plane) = (self.geometry.outer(), self.geometry.inner().size);
+        if self.family == Family::Planar {
+            return Some(plane);
+        }
+        let width = plane * if self.layout_block > 1 { self.layout_block } else { self.channels };
+        let (row, line) = (self.merged * width, outer[outer.len() - 1].size * width);
+        match (self.layout_block, outer.len()) {
+            (1, 1) => Some(row),
+            _ if line.is_multiple_of(row) => Some(row),
+            _ => (row | line).is_multiple_of(self.lanes).then_some(self.lanes),
+        }
+    }
+
+    /// The positions from one row of the geometry to the next, among a mask's bits. Planar kernels want
+    /// each row to start a word.
+    pub(crate) fn row_positions(&self) -> usize {
+        let plane = self.geometry.inner().size;
+        if self.family == Family::Planar { plane.next_multiple_of(ValidBits::REACH) } else { plane }
+    }
+
     /// Whether neighbouring values belong to different channels throughout.
     pub(crate) fn is_channels_last(&self) -> bool {
         self.layout_block == 1 && self.geometry.inner().size == 1
     }
 
-    /// Whether one kernel call sums all columns of these units, in a single subtotal.
+    /// Whether one kernel call sums all columns of these units, in a single subtotal, and adding
+    /// up a plane's columns in that type still rounds no more than a full subtotal does.
     pub(crate) fn is_one_subtotal(&self, units: Range<usize>) -> bool {
-        self.family == Family::Interleaved && units.len() <= SUBTOTAL_ROWS && {
+        let rows = units.len() + self.segment / self.lanes * STREAMS;
+        self.family == Family::Interleaved && rows <= SUBTOTAL_ROWS && {
             let (region, count) = self.region(0..0, units.clone());
             count == units.len() && region.merged == self.merged
         }

@@ -25,7 +25,7 @@ pub(super) const SEGMENT: usize = 2048;
 
 /// The values of a repacked tile. All of a call's should fit the second-level cache with room to
 /// spare; smaller tiles cost more calls.
-pub(super) const REPACKED_VALUES: usize = 8192;
+pub(super) const REPACKED_VALUES: usize = 16384;
 
 /// The channels and the values of a planar tile that a channels-last tensor is transposed into. More
 /// channels read longer runs of that tensor, and more values longer runs of the others.
@@ -34,7 +34,7 @@ pub(super) const TRANSPOSED_VALUES: usize = 16384;
 
 /// The columns of a repacked interleaved tile. With fewer it has more rows, and so longer runs in a
 /// channels-first tensor and shorter ones in a channels-last one.
-pub(super) const REPACKED_COLUMNS: usize = 64;
+pub(super) const REPACKED_COLUMNS: usize = 128;
 
 /// The bytes that a block reads in one piece, at least, for memory to deliver at full speed.
 pub(super) const MIN_RUN_BYTES: usize = 4096;
@@ -104,11 +104,8 @@ pub(super) const PREFETCH_BYTES: usize = 4096;
 /// shares, where more would reach into the next worker's.
 pub(super) const NEAR_PREFETCH_BYTES: usize = 1536;
 
-/// An interleaved reducing step whose rows hold more values than this, over the tensors that it reads,
-/// prefetches only [`ROW_PREFETCH_BYTES`] ahead in each row. A whole unrolled set of rows ahead hides more latency,
-/// as long as two sets fit the first-level cache.
-pub(super) const LONG_ROW_VALUES: usize = 1024;
-pub(super) const ROW_PREFETCH_BYTES: usize = 512;
+/// The same in each of the streams that an interleaved reducing step reads at once.
+pub(super) const STREAM_PREFETCH_BYTES: usize = 1536;
 
 /// Runs up to this long prefetch the next run instead of their own continuation. That covers each
 /// run's start, but holds a whole run of every tensor in the first-level cache.

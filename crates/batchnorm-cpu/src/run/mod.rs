@@ -30,6 +30,8 @@ pub(crate) unsafe fn run(plan: &CpuPlan, executor: &dyn Executor, call: &Call) -
         let bits = bytemuck::cast_slice_mut(scratch.take(layout.mask));
         stats::fill_mask(bits, validity);
         let samples = Samples::new(&tiling.geometry, |position| stats::next_valid(bits, position));
+        let lens = [tiling.geometry.inner().size, tiling.row_positions()];
+        stats::spread_rows(bits, tiling.geometry.rows(), lens);
         (validity.count(), samples, &*bits)
     });
     let everything = tiling.geometry.rows() * tiling.geometry.inner().size;

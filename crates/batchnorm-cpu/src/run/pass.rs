@@ -196,8 +196,12 @@ impl<'a, 's, P: Param> ChannelBlock<'a, 's, P> {
             problem.pass() == Pass::Inference || context.count.values >= MIN_ABSORBING_VALUES;
         let absorbed = is_bound_by_arithmetic(problem.dtype())
             && repays
-            && per_channel!(context, self, 0..self.real, |it| it
-                .absorb_small_centers(step.mode.step));
+            && per_channel!(context, self, 0..self.real, |channels| {
+                if problem.pass() == Pass::Forward {
+                    channels.flatten_constants();
+                }
+                channels.absorb_centers(&step.mode)
+            });
         let Channels { coefficients, needs_f64, .. } =
             self.scratch.channels.slice(0..self.channels.len());
         let coefficients = coefficients.map(|values| &*values);

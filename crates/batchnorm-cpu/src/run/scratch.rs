@@ -82,7 +82,7 @@ impl<'a> Scratch<'a> {
             tables: Coefficients::from_fn(|| self.take(layout.table)),
             picks: self.take(layout.table),
             subtotals: [self.take(layout.table), self.take(layout.table)],
-            totals: [self.take(layout.totals), self.take(layout.totals)],
+            totals: [self.take(layout.table), self.take(layout.table)],
             repacked: PerTensor::from_fn(|tensor| self.take(layout.repacked[tensor])),
         };
         (tile, pending_sums)

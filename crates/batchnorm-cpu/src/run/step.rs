@@ -2,7 +2,7 @@
 
 use std::ops::Range;
 
-use batchnorm_core::{DType, Derivative};
+use batchnorm_core::DType;
 use bytemuck::cast_slice_mut;
 
 use super::context::Context;
@@ -11,7 +11,7 @@ use super::tile::TileCall;
 use crate::kernels::{Centering, Coefficients, Family, Step};
 use crate::plan::{CpuPlan, StepPlan};
 use crate::simd::{Float, fence_streams};
-use crate::stats::{Sums, add_pairwise, halves};
+use crate::stats::{Gather, Sums, add_pairwise, halves};
 use crate::threads::{Parallelism, part};
 
 /// A step, and the channels that it sweeps. Ranges of them count from the first.
@@ -161,11 +161,11 @@ impl Sweep<'_> {
         let CpuPlan { isa, tiling, .. } = context.plan;
         let TileChannels { range, dtype } = channels.clone();
         let columns = tiling.entries(range.len());
-        if tiling.family == Family::Interleaved && in_tables.as_ref() != Some(&channels) {
+        if in_tables.as_ref() != Some(&channels) {
             self.fill_tables::<F>(context, scratch, range.clone());
             *in_tables = Some(channels);
         }
-        let repacks = tiling.any_repacked || dtype != context.problem().dtype();
+        let repacks = self.step.repacks || dtype != context.problem().dtype();
         // With so few rows, going through the totals would be much of the work.
         let keeps_subtotals = sums.is_some() && !repacks && tiling.is_one_subtotal(units.clone());
         if sums.is_some() && !keeps_subtotals {
@@ -185,7 +185,6 @@ impl Sweep<'_> {
                     step: self.step,
                     region: &region,
                     dtype,
-                    coefficients: self.coefficients.map(|values| &values[start..end]),
                     first_entry: tiling.entries(start - range.start).len(),
                     centering: self.centering,
                     keeps_subtotals,
@@ -197,21 +196,17 @@ impl Sweep<'_> {
             unit += count;
         }
 
-        for (which, sums) in sums.into_iter().flatten().enumerate() {
-            let weight = context.count.weight;
-            isa.vectorized(
-                #[inline(always)]
-                || match keeps_subtotals {
-                    true => {
-                        columns.gather::<F>(cast_slice_mut(scratch.subtotals[which]), weight, sums)
-                    }
-                    false => columns.gather(scratch.totals[which], weight, sums),
-                },
-            );
+        if let Some(sums) = sums {
+            let (from, dtype) = match keeps_subtotals {
+                true => (&mut scratch.subtotals, F::DTYPE),
+                false => (&mut scratch.totals, DType::F64),
+            };
+            let from = (from.each_mut().map(|it| &mut **it), dtype);
+            isa.run(Gather { columns, from, weight: context.count.weight, sums });
         }
     }
 
-    /// Gives each column of an interleaved tile the coefficients that the step reads.
+    /// Gives each entry of a tile the coefficients that the step reads.
     fn fill_tables<F: Float>(
         &self,
         context: &Context,
@@ -219,10 +214,7 @@ impl Sweep<'_> {
         range: Range<usize>,
     ) {
         let (mode, from, to) = (&self.step.mode, &self.coefficients, &mut scratch.tables);
-        let recomputes_z =
-            mode.step != Step::Moments && mode.activation.derivative() == Derivative::FromInput;
-        let (needs_z, needs_dx) =
-            (mode.step == Step::Apply || recomputes_z, mode.step == Step::GradApply);
+        let (needs_z, needs_dx) = (mode.computes_z(), mode.step == Step::GradApply);
         let tables = [
             (true, from.center, &mut to.center),
             (
@@ -235,7 +227,7 @@ impl Sweep<'_> {
             (needs_dx, from.dx_offset, &mut to.dx_offset),
         ];
         let columns = context.plan.tiling.entries(range.len());
-        if mode.masked {
+        if mode.masked && mode.family == Family::Interleaved {
             columns.pick_positions::<F>(cast_slice_mut(scratch.picks));
         }
         for (_, values, table) in tables.into_iter().filter(|&(needed, ..)| needed) {

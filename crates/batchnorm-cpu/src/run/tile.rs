@@ -7,10 +7,8 @@ use batchnorm_core::{Access, Arg, DType, Element, PerTensor, with_element};
 
 use super::context::Context;
 use super::scratch::TileScratch;
-use crate::kernels::{Ahead, convert, copy};
-use crate::kernels::{
-    Centering, Coefficients, Family, Loop, Mode, ReluMask, Step, Strides, Tile, ValidBits,
-};
+use crate::kernels::{Centering, Loop, Mode, ReluMask, Step, Strides, Tile, ValidBits};
+use crate::kernels::{Direction, convert, copy};
 use crate::plan::{Region, Repack, StepPlan};
 use crate::simd::STREAM_ALIGN;
 
@@ -19,9 +17,7 @@ pub(super) struct TileCall<'a> {
     pub(super) region: &'a Region,
     /// What the kernel reads: the call's type, or f64.
     pub(super) dtype: DType,
-    /// Those of the region's channels.
-    pub(super) coefficients: Coefficients<&'a [f64]>,
-    /// Where those channels start in the scratch's tables and totals.
+    /// Where the region's channels start in the scratch's tables and totals.
     pub(super) first_entry: usize,
     pub(super) centering: Centering,
     pub(super) keeps_subtotals: bool,
@@ -44,16 +40,15 @@ impl TileCall<'_> {
         for tensor in Arg::TENSORS {
             let Some(access) = self.step.accesses[tensor] else { continue };
             let (shape, strides) = (tile.shape, &mut tile.strides[tensor]);
-            // Beside a ReLU mask, only each run's partial vector is read.
-            let only_tails = mode.relu_mask && (tensor, access) == (Arg::Y, Access::Read);
+            if mode.relu_mask && (tensor, access) == (Arg::Y, Access::Read) {
+                continue;
+            }
             if is_repacked(tensor) {
                 let buffer = scratch.repacked[tensor].as_mut_ptr().cast();
                 *strides =
                     Strides { row: shape.channels * shape.len, channel: shape.len, ahead: 0 };
                 tile.addresses[tensor] = buffer;
-                if access != Access::Write
-                    && !(only_tails && shape.len.is_multiple_of(tiling.lanes))
-                {
+                if access != Access::Write {
                     // SAFETY: the region is in the tensor, and fits the buffer.
                     unsafe { gather(context, &repack(tensor), buffer, self.dtype) };
                 }
@@ -63,8 +58,12 @@ impl TileCall<'_> {
             let offset = row_offsets[tensor] + channel + self.region.inner.start;
             let address = context.call.address::<u8>(tensor).wrapping_add(offset * data.size());
             tile.addresses[tensor] = address;
-            if only_tails {
-                strides.ahead = strides.row;
+            if let (Arg::X, true, Some(layout)) = (tensor, mode.relu_mask, &context.plan.relu_mask)
+            {
+                let address =
+                    context.call.address::<u8>(Arg::Workspace).wrapping_add(layout.slot(offset));
+                let [row, channel] = [strides.row, strides.channel].map(|it| layout.slot(it));
+                tile.relu_mask = ReluMask { address, row, channel };
             }
             if mode.stores[tensor].stream {
                 let used = |count: usize, stride: usize| if count > 1 { stride } else { 0 };
@@ -101,25 +100,19 @@ impl TileCall<'_> {
         let in_table = |table: &[f64]| {
             table.as_ptr().cast::<u8>().wrapping_add(self.first_entry * self.dtype.param().size())
         };
-        let row_positions = tiling.geometry.inner().size;
+        let row_positions = tiling.row_positions();
         Tile {
             addresses: PerTensor::from_fn(|_| null_mut()),
             strides: self.step.strides,
             shape: tiling.shape(region),
-            coefficients: match tiling.family {
-                Family::Planar => self.coefficients.map(|values| values.as_ptr().cast()),
-                Family::Interleaved => scratch.tables.as_mut().map(|table| in_table(table)),
-            },
+            coefficients: scratch.tables.as_mut().map(|table| in_table(table)),
             totals: scratch
                 .totals
                 .each_mut()
                 .map(|it| it.as_mut_ptr().wrapping_add(self.first_entry)),
             keeps_subtotals: self.keeps_subtotals,
             subtotals: scratch.subtotals.each_mut().map(|it| it.as_mut_ptr().cast()),
-            relu_mask: ReluMask {
-                address: context.call.address(Arg::Workspace),
-                x: context.call.address::<u8>(Arg::X).addr(),
-            },
+            relu_mask: ReluMask { address: null_mut(), row: 0, channel: 0 },
             valid: ValidBits(context.valid.as_ptr()),
             position: region.row * row_positions + region.inner.start,
             row_positions: region.merged * row_positions,
@@ -162,7 +155,7 @@ unsafe fn gather(context: &Context, repack: &Repack, buffer: *mut u8, dtype: DTy
         with_element!(data, T => unsafe {
             let from = context.call.address::<T>(repack.tensor).add(in_tensor);
             match dtype == data {
-                true => copy(from, buffer.cast::<T>().add(in_buffer), loops, Ahead::From(ahead)),
+                true => copy(context.plan.isa, from, buffer.cast::<T>().add(in_buffer), loops, (Direction::Gather, ahead)),
                 false => convert(from, buffer.cast::<f64>().add(in_buffer), loops, T::to_f64),
             }
         });
@@ -176,13 +169,15 @@ unsafe fn gather(context: &Context, repack: &Repack, buffer: *mut u8, dtype: DTy
 /// The region must be writable in the tensor, and the buffer hold it.
 unsafe fn scatter(context: &Context, repack: &Repack, buffer: *const u8, dtype: DType) {
     let (data, ahead) = (context.problem().dtype(), repack.next_tile());
+    let direction =
+        if context.plan.schedule.stream { Direction::Stream } else { Direction::Scatter };
     for (in_tensor, in_buffer, loops) in repack.real_pieces() {
         let loops = loops.map(|it| Loop { from: it.to, to: it.from, ..it });
         // SAFETY: each piece lies within the region on both sides.
         with_element!(data, T => unsafe {
             let to = context.call.address::<T>(repack.tensor).add(in_tensor);
             match dtype == data {
-                true => copy(buffer.cast::<T>().add(in_buffer), to, loops, Ahead::To(ahead)),
+                true => copy(context.plan.isa, buffer.cast::<T>().add(in_buffer), to, loops, (direction, ahead)),
                 false => convert(buffer.cast::<f64>().add(in_buffer), to, loops, T::from_f64),
             }
         });

@@ -1,10 +1,11 @@
 //! AVX2 with FMA and F16C. A mask is a register whose lanes' sign bits count.
 
 use std::arch::x86_64::*;
+use std::ptr::without_provenance_mut;
 
 use bytemuck::cast;
 
-use super::{Math, Registers, stream_pieces};
+use super::{Math, Registers, opaque, stream_pieces};
 
 #[derive(Clone, Copy)]
 pub(crate) struct Avx2 {
@@ -32,17 +33,6 @@ impl Avx2 {
     }
 }
 
-/// A constant that the compiler cannot see. It would join two mask extractions by a known shift into
-/// six vector instructions.
-#[inline(always)]
-fn opaque(mut value: i32) -> i32 {
-    // SAFETY: the assembly is a comment.
-    unsafe {
-        std::arch::asm!("/* {:e} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags))
-    };
-    value
-}
-
 /// Swaps the middle two quarters of a register, to undo or prepare a within-lane shuffle.
 const SWAP_MIDDLE: i32 = 0b11_01_10_00;
 
@@ -50,6 +40,12 @@ impl Registers for Avx2 {
     type Raw = __m256i;
 
     out_of_line!("avx2,fma,f16c");
+
+    zip! {
+        2 => _mm256_unpacklo_epi16, _mm256_unpackhi_epi16;
+        4 => _mm256_unpacklo_epi32, _mm256_unpackhi_epi32;
+        _ => _mm256_unpacklo_epi64, _mm256_unpackhi_epi64;
+    }
 
     #[inline(always)]
     unsafe fn load_first(self, from: *const u8, bytes: usize) -> __m256i {
@@ -167,7 +163,8 @@ math! {
         exceeds(a, b) = _mm256_cmp_ps::<_CMP_NLE_UQ>(a, b);
         both(a, b) = _mm256_and_ps(a, b);
         select(mask, yes, no) = _mm256_blendv_ps(no, yes, mask);
-        pack(masks) = (_mm256_movemask_ps(masks[0]) | _mm256_movemask_ps(masks[1]).wrapping_mul(opaque(256))) as u32;
+        // With a known shift, the compiler would join the two extractions into six instructions.
+        pack(masks) = (_mm256_movemask_ps(masks[0]) | _mm256_movemask_ps(masks[1]).wrapping_mul(opaque(without_provenance_mut::<u8>(256)).addr() as i32)) as u32;
         unpack(bits) = {
             let bits = _mm256_set1_epi32(bits as i32);
             let low = _mm256_sllv_epi32(bits, cast([31, 30, 29, 28, 27, 26, 25, 24]));

@@ -69,6 +69,22 @@ impl Registers for Avx512 {
 
     out_of_line!("avx512f,avx512bw,avx512dq,avx512vl");
 
+    zip! {
+        2 => _mm512_unpacklo_epi16, _mm512_unpackhi_epi16;
+        4 => _mm512_unpacklo_epi32, _mm512_unpackhi_epi32;
+        _ => _mm512_unpacklo_epi64, _mm512_unpackhi_epi64;
+    }
+
+    #[inline(always)]
+    unsafe fn load_pieces(self, from: *const u8, stride: usize) -> __m512i {
+        // SAFETY: each piece is readable.
+        unsafe {
+            let piece = |index: usize| _mm_loadu_si128(from.add(index * stride).cast());
+            let raw = _mm512_inserti32x4::<1>(_mm512_castsi128_si512(piece(0)), piece(1));
+            _mm512_inserti32x4::<3>(_mm512_inserti32x4::<2>(raw, piece(2)), piece(3))
+        }
+    }
+
     #[inline(always)]
     unsafe fn store_halves(self, to: *mut u8, raw: __m512i) {
         // SAFETY: both halves of a register's bytes are writable.
@@ -82,6 +98,12 @@ impl Registers for Avx512 {
     unsafe fn load_first(self, from: *const u8, bytes: usize) -> __m512i {
         // SAFETY: the first bytes are valid, and masked words are not accessed.
         unsafe { _mm512_maskz_loadu_epi16(first_words(bytes), from.cast()) }
+    }
+
+    #[inline(always)]
+    unsafe fn load_words(self, from: *const u8, bits: u32) -> Option<__m512i> {
+        // SAFETY: these words are readable, and the others are not accessed.
+        Some(unsafe { _mm512_maskz_loadu_epi16(bits, from.cast()) })
     }
 
     #[inline(always)]

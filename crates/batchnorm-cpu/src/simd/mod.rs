@@ -74,6 +74,22 @@ macro_rules! out_of_line {
     };
 }
 
+/// Implements [`Registers::zip`] from the instructions for values of 2, 4 and 8 bytes.
+#[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+macro_rules! zip {
+    ($($bytes:pat => $first:ident, $second:ident;)*) => {
+        #[inline(always)]
+        fn zip<T>(self, a: Self::Raw, b: Self::Raw) -> [Self::Raw; 2] {
+            // SAFETY: `self` proves the instruction set.
+            unsafe {
+                match size_of::<T>() {
+                    $($bytes => cast([$first(cast(a), cast(b)), $second(cast(a), cast(b))]),)*
+                }
+            }
+        }
+    };
+}
+
 #[cfg(target_arch = "x86_64")]
 pub(crate) mod avx2;
 #[cfg(target_arch = "x86_64")]
@@ -91,6 +107,9 @@ use bytemuck::{Pod, Zeroable};
 pub(crate) use vector::{Mask, Rounding, Vector};
 
 pub(crate) const CACHE_LINE: usize = 64;
+
+/// The bytes of a register's *piece*: the cheapest shuffles stay within one.
+pub(crate) const PIECE: usize = 16;
 
 /// Streaming stores need addresses and lengths that are multiples of this many bytes.
 pub(crate) const STREAM_ALIGN: usize = 16;
@@ -136,6 +155,13 @@ pub(crate) trait Registers: Copy {
         raw
     }
 
+    /// Loads a register's 16-bit words whose bits are set, and zeros for the others, if that is one
+    /// instruction.
+    #[inline(always)]
+    unsafe fn load_words(self, _from: *const u8, _bits: u32) -> Option<Self::Raw> {
+        None
+    }
+
     /// Stores an even number of bytes, up to a register's.
     #[inline(always)]
     unsafe fn store_first(self, to: *mut u8, raw: Self::Raw, bytes: usize) {
@@ -149,6 +175,31 @@ pub(crate) trait Registers: Copy {
     unsafe fn stream(self, to: *mut u8, raw: Self::Raw, bytes: usize) {
         // SAFETY: these bytes are writable.
         unsafe { self.store_first(to, raw, bytes) }
+    }
+
+    /// Loads each [piece](PIECE) of a register from `stride` bytes after the one before.
+    #[inline(always)]
+    unsafe fn load_pieces(self, from: *const u8, stride: usize) -> Self::Raw {
+        let mut raw = Self::Raw::zeroed();
+        for (index, piece) in
+            bytemuck::bytes_of_mut(&mut raw).as_chunks_mut().0.iter_mut().enumerate()
+        {
+            // SAFETY: each piece is readable.
+            *piece = unsafe { from.add(index * stride).cast::<[u8; PIECE]>().read() };
+        }
+        raw
+    }
+
+    /// In each [piece](PIECE), the values of `T` in `a` and `b`, alternately: from the piece's first
+    /// half, and from its second.
+    #[inline(always)]
+    fn zip<T>(self, a: Self::Raw, b: Self::Raw) -> [Self::Raw; 2] {
+        let mut zipped = [Self::Raw::zeroed(); 2];
+        for (byte, to) in bytemuck::bytes_of_mut(&mut zipped).iter_mut().enumerate() {
+            let (value, within) = (byte / size_of::<T>(), byte % size_of::<T>());
+            *to = bytemuck::bytes_of([&a, &b][value % 2])[value / 2 * size_of::<T>() + within];
+        }
+        zipped
     }
 
     fn widen_f16(self, halves: Self::Raw) -> [Self::Raw; 2];
@@ -217,6 +268,12 @@ pub(crate) trait Math<F>: Registers {
     fn picked(self, bits: u32, picks: Self::Register) -> Self::Mask;
 }
 
+/// Work outside the kernels that is written once, and compiled for each instruction set.
+pub(crate) trait Routine {
+    /// It must be `#[inline(always)]`.
+    fn run<S: Math<f32> + Math<f64>>(self, simd: S);
+}
+
 /// A type that kernels compute in.
 pub(crate) trait Float:
     Param + PartialOrd + Add<Output = Self> + Sub<Output = Self> + Mul<Output = Self>
@@ -242,26 +299,16 @@ pub(crate) const fn two_to(power: i64) -> f64 {
     f64::from_bits(((1023 + power) as u64) << 52)
 }
 
-/// The values of `T` in `a` and `b`, alternately. It needs only the architecture's baseline.
+/// The same address, but the compiler cannot tell, and so leaves the arithmetic around it as written.
 #[inline(always)]
-pub(crate) fn zip<T>(a: [u8; 16], b: [u8; 16]) -> [[u8; 16]; 2] {
-    use bytemuck::cast;
-    #[cfg(target_arch = "x86_64")]
-    // SAFETY: SSE2 is part of x86-64.
+#[allow(unused_mut, clippy::pointers_in_nomem_asm_block)]
+pub(crate) fn opaque<T>(mut value: *mut T) -> *mut T {
+    #[cfg(any(target_arch = "x86_64", target_arch = "aarch64"))]
+    // SAFETY: the assembly is a comment.
     unsafe {
-        use std::arch::x86_64::*;
-        let (a, b) = (cast(a), cast(b));
-        cast(match size_of::<T>() {
-            2 => [_mm_unpacklo_epi16(a, b), _mm_unpackhi_epi16(a, b)],
-            4 => [_mm_unpacklo_epi32(a, b), _mm_unpackhi_epi32(a, b)],
-            _ => [_mm_unpacklo_epi64(a, b), _mm_unpackhi_epi64(a, b)],
-        })
-    }
-    #[cfg(not(target_arch = "x86_64"))]
-    cast(std::array::from_fn::<u8, 32, _>(|byte| {
-        let (value, within) = (byte / size_of::<T>(), byte % size_of::<T>());
-        [a, b][value % 2][value / 2 * size_of::<T>() + within]
-    }))
+        std::arch::asm!("/* {} */", inout(reg) value, options(pure, nomem, nostack, preserves_flags))
+    };
+    value
 }
 
 /// The cache that a prefetch fills.

@@ -30,6 +30,12 @@ impl Neon {
 impl Registers for Neon {
     type Raw = uint32x4_t;
 
+    zip! {
+        2 => vzip1q_u16, vzip2q_u16;
+        4 => vzip1q_u32, vzip2q_u32;
+        _ => vzip1q_u64, vzip2q_u64;
+    }
+
     #[inline(always)]
     fn widen_f16(self, halves: uint32x4_t) -> [uint32x4_t; 2] {
         let [low, high]: [uint16x4_t; 2] = cast(halves);

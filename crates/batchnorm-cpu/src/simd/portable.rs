@@ -1,5 +1,7 @@
 //! Plain arrays, for any CPU. The compiler vectorises what it can.
 
+#[cfg(target_arch = "x86_64")]
+use std::arch::x86_64::*;
 use std::array::from_fn;
 
 use batchnorm_core::{bf16, f16};
@@ -12,6 +14,14 @@ pub(crate) struct Portable;
 
 impl Registers for Portable {
     type Raw = [f32; 4];
+
+    // SSE2 is part of x86-64, and the wider instruction sets come here for narrow matrices.
+    #[cfg(target_arch = "x86_64")]
+    zip! {
+        2 => _mm_unpacklo_epi16, _mm_unpackhi_epi16;
+        4 => _mm_unpacklo_epi32, _mm_unpackhi_epi32;
+        _ => _mm_unpacklo_epi64, _mm_unpackhi_epi64;
+    }
 
     #[inline]
     fn widen_f16(self, halves: [f32; 4]) -> [[f32; 4]; 2] {

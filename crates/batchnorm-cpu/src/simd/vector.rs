@@ -116,6 +116,22 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
         self.simd.sum(self.simd.add(self.registers[0], self.registers[1])).to_f64()
     }
 
+    /// All of `values` added, in a fixed order.
+    #[inline(always)]
+    pub(crate) fn sum_of(simd: S, values: &[F]) -> f64 {
+        let whole = values.chunks_exact(Self::LANES);
+        // SAFETY: each chunk has the values that are read.
+        let load = std::convert::identity(
+            #[inline(always)]
+            |chunk: &[F]| unsafe { Self::load(simd, chunk.as_ptr(), chunk.len()) },
+        );
+        let mut sum = load(whole.remainder());
+        for chunk in whole {
+            sum = sum + load(chunk);
+        }
+        sum.sum()
+    }
+
     /// `e` to the power of each lane, to a few roundings. From within a factor of two below the largest
     /// `F`, up to [`Self::EXP_LIMIT`], it is infinite. Lanes past that, or whose result is not a normal
     /// number, hold anything.
@@ -169,6 +185,31 @@ impl<S: Math<F>, F: Float> Vector<S, F> {
             DType::F32 | DType::F64 => raw,
         };
         Self { simd, registers: [cast(low), cast(high)] }
+    }
+
+    /// [`Self::load`], with zeros in the lanes whose bits are clear.
+    ///
+    /// # Safety
+    ///
+    /// As for [`Self::load`].
+    #[inline(always)]
+    pub(crate) unsafe fn load_where<T: Element<Param = F>>(
+        simd: S,
+        from: *const T,
+        count: usize,
+        bits: u32,
+    ) -> Self {
+        // SAFETY: these are the caller's values.
+        unsafe {
+            // The instructions that load or widen the other types take a mask themselves.
+            if T::DTYPE == DType::BF16
+                && let Some(words) = simd.load_words(from.cast(), bits & u32::MAX >> (32 - count))
+            {
+                return Self { simd, registers: simd.widen_bf16(words).map(cast) };
+            }
+            let all = Self::load(simd, from, count);
+            Mask::from_bits(simd, bits).select(all, all.constant(0.0))
+        }
     }
 
     /// Rounds and writes the first `count` lanes.

@@ -8,7 +8,7 @@ use std::ops::Range;
 
 use batchnorm_core::{DType, Moments, Param, inverse_deviation};
 
-use crate::kernels::{Coefficients, Step, dx_holds_y_scale};
+use crate::kernels::{Coefficients, Mode, Step, dx_holds_y_scale};
 use crate::simd::two_to;
 
 /// Coefficients up to this size cannot overflow an f32 intermediate whose result is in range.
@@ -23,9 +23,9 @@ const SMALL_COEFFICIENT: f64 = two_to(-122);
 pub(super) const TINY: f64 = two_to(-36);
 pub(super) const MAGNIFICATION: f64 = two_to(80);
 
-/// A center within this many deviations of zero need not be subtracted: the two roundings that it
-/// then multiplies stay under a fifth of the contract.
-const SMALL_CENTER: f64 = 16.0;
+/// A center within this many deviations of zero need not be subtracted: the one rounding that it
+/// then multiplies stays under a fifth of the contract.
+const SMALL_CENTER: f64 = 32.0;
 
 /// Some channels of a channel block. The mean is `center + remainder`, and the center is exact in the
 /// parameter type.
@@ -258,24 +258,42 @@ impl Channels<'_> {
         }
     }
 
-    /// Moves each small center into `y_shift` and `dx_offset` of a writing step, and says whether that
-    /// left none. An output near zero then has the roundings of the center's share, within the contract.
+    /// Drops the slope of each channel that was just found constant, so that `y` needs no center there.
     #[inline(always)]
-    pub(crate) fn absorb_small_centers(&mut self, step: Step) -> bool {
-        let len = self.len();
+    pub(crate) fn flatten_constants(&mut self) {
+        for (y_scale, &variance) in self.coefficients.y_scale.iter_mut().zip(&*self.variance) {
+            *y_scale = if variance == 0.0 { 0.0 } else { *y_scale };
+        }
+    }
+
+    /// Moves each small center into `y_shift` and `dx_offset` of a writing step, drops those that only
+    /// meet slopes of zero, and says whether that left none. An output near zero then has the roundings
+    /// of the center's share, within the contract.
+    #[inline(always)]
+    pub(crate) fn absorb_centers(&mut self, mode: &Mode) -> bool {
+        let (len, computes_z, computes_dx) =
+            (self.len(), mode.computes_z(), mode.step == Step::GradApply);
         let Coefficients { center, y_scale, y_shift, dx_slope, dx_offset } = &mut self.coefficients;
         let mut any_left = false;
         for channel in 0..len {
             let mean = center[channel];
-            let small = mean * mean <= SMALL_CENTER * SMALL_CENTER * self.variance[channel];
-            let less =
-                |term: f64, slope: f64| if small { canonical(term - mean * slope) } else { term };
+            let is_idle = mean.is_finite()
+                & (!computes_z | (y_scale[channel] == 0.0))
+                & (!computes_dx | (dx_slope[channel] == 0.0));
+            let absorbs =
+                is_idle | (mean * mean <= SMALL_CENTER * SMALL_CENTER * self.variance[channel]);
+            // With the slope as the kernel has it, the center's share cancels whatever its rounding.
+            let in_f32 = self.needs_f64[channel] == 0;
+            let less = |term: f64, slope: f64| {
+                let slope = if in_f32 { f64::from(slope as f32) } else { slope };
+                if absorbs { canonical(term - mean * slope) } else { term }
+            };
             y_shift[channel] = less(y_shift[channel], y_scale[channel]);
-            if step == Step::GradApply {
+            if computes_dx {
                 dx_offset[channel] = less(dx_offset[channel], dx_slope[channel]);
             }
-            center[channel] = if small { 0.0 } else { mean };
-            any_left |= !small;
+            center[channel] = if absorbs { 0.0 } else { mean };
+            any_left |= !absorbs;
         }
         !any_left
     }

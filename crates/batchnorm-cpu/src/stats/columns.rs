@@ -1,12 +1,13 @@
 //! Between channels and the columns of an interleaved tile: `merged × channels × plane`.
 
-use crate::simd::Float;
+use batchnorm_core::DType;
+use bytemuck::cast_slice_mut;
+
+use super::partials::Sums;
+use crate::simd::{Float, Math, Routine, Vector};
 
 /// Room past the last column, for a whole vector of any instruction set.
 pub(crate) const TABLE_PADDING: usize = 32;
-
-/// The sums that a plane's columns are added in, side by side.
-const LANES: usize = 8;
 
 #[derive(Clone, Copy, Debug)]
 pub(crate) struct Columns {
@@ -59,7 +60,7 @@ impl Columns {
 
     /// Adds up each channel's columns of `totals`, which it spoils, and multiplies by `weight`.
     #[inline(always)]
-    pub(crate) fn gather<F: Float>(self, totals: &mut [F], weight: f64, sums: &mut [f64]) {
+    fn gather<F: Float>(self, simd: impl Math<F>, totals: &mut [F], weight: f64, sums: &mut [f64]) {
         let width = self.channels * self.plane;
         let mut rows = self.merged;
         while rows > 1 {
@@ -73,39 +74,29 @@ impl Columns {
                 .zip(totals)
                 .for_each(|(sum, total)| *sum = total.to_f64() * weight);
         }
-        if self.plane < LANES {
-            let total = |plane: &[F]| plane.iter().map(|value| value.to_f64()).sum::<f64>();
-            let planes = totals.chunks_exact(self.plane);
-            return sums
-                .iter_mut()
-                .zip(planes)
-                .for_each(|(sum, plane)| *sum = total(plane) * weight);
-        }
-        // In two loops, or the last additions would decide how wide the first ones are compiled.
-        for (sums, planes) in sums.chunks_mut(LANES).zip(totals.chunks(LANES * self.plane)) {
-            let mut lanes = [[0.0; LANES]; LANES];
-            for (channel, lanes) in lanes[..sums.len()].iter_mut().enumerate() {
-                *lanes = sum_in_lanes(&planes[channel * self.plane..][..self.plane]);
-            }
-            for (sum, [a, b, c, d, e, f, g, h]) in sums.iter_mut().zip(lanes) {
-                *sum = (((a + e) + (c + g)) + ((b + f) + (d + h))) * weight;
-            }
+        for (sum, plane) in sums.iter_mut().zip(totals.chunks_exact(self.plane)) {
+            *sum = Vector::sum_of(simd, plane) * weight;
         }
     }
 }
 
-#[inline(always)]
-fn sum_in_lanes<F: Float>(values: &[F]) -> [f64; LANES] {
-    let mut lanes = [0.0; LANES];
-    let (vectors, rest) = values.as_chunks::<LANES>();
-    let last = values.last_chunk::<LANES>().expect("shorter planes are added up one by one");
-    for lane in 0..LANES {
-        lanes[lane] = if lane + rest.len() >= LANES { last[lane].to_f64() } else { 0.0 };
-    }
-    for vector in vectors {
-        for lane in 0..LANES {
-            lanes[lane] += vector[lane].to_f64();
+/// [`Columns::gather`] for both sums, whose columns are of one type.
+pub(crate) struct Gather<'a> {
+    pub(crate) columns: Columns,
+    pub(crate) from: ([&'a mut [f64]; 2], DType),
+    pub(crate) weight: f64,
+    pub(crate) sums: Sums<'a>,
+}
+
+impl Routine for Gather<'_> {
+    #[inline(always)]
+    fn run<S: Math<f32> + Math<f64>>(self, simd: S) {
+        let Self { columns, from: (from, dtype), weight, sums } = self;
+        for (from, sums) in from.into_iter().zip(sums) {
+            match dtype {
+                DType::F32 => columns.gather::<f32>(simd, cast_slice_mut(from), weight, sums),
+                _ => columns.gather::<f64>(simd, from, weight, sums),
+            }
         }
     }
-    lanes
 }

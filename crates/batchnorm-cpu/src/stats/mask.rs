@@ -45,6 +45,18 @@ fn pack(flags: [u8; 8]) -> u8 {
     (top_bits.wrapping_mul(0x0002_0408_1020_4081) >> 56) as u8
 }
 
+/// Moves `rows` of `len` bits each apart, to a distance that is a whole number of 32-bit words.
+pub(crate) fn spread_rows(bits: &mut [u8], rows: usize, [len, distance]: [usize; 2]) {
+    for row in (1..rows).rev().take_while(|_| distance > len) {
+        for start in (0..len).step_by(32).rev() {
+            let (from, to) = (row * len + start, (row * distance + start) / 8);
+            let word =
+                u64::from_le_bytes(*bits[from / 8..].first_chunk().expect("a word is spare"));
+            bits[to..to + 4].copy_from_slice(&((word >> (from % 8)) as u32).to_le_bytes());
+        }
+    }
+}
+
 /// The first valid position at or after `position`, going round to the start.
 pub(crate) fn next_valid(bits: &[u8], position: usize) -> Option<usize> {
     let first_from = |start: usize| {

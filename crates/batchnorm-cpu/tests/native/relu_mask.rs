@@ -1,4 +1,4 @@
-//! Backward takes a ReLU's derivative from forward's bits, whatever the layout of `dy`.
+//! Backward takes a ReLU's derivative from forward's bits, whatever the shape and the layout of `dy`.
 
 use Format::{ChannelsFirst as First, ChannelsLast as Last};
 use batchnorm_core::{Activation, Arg, Format, Layout, Op, Saved, View, ViewMut};
@@ -8,12 +8,14 @@ use crate::each_isa;
 use crate::step::run;
 
 #[test]
-fn a_gradient_in_another_layout_needs_no_y() {
-    let shapes = [[9, 96, 8, 8], [2, 96, 32, 41]];
+fn backward_needs_no_y() {
+    let mixed =
+        [[9, 96, 8, 8], [2, 96, 32, 41]].map(|it| [(it, [First, Last]), (it, [Last, First])]);
+    // Planes and rows that end in a partial vector.
+    let ragged = [[3, 5, 7, 7], [9, 35, 7, 7], [2, 3, 61, 67], [5, 1001, 1, 3]];
+    let ragged = ragged.map(|it| [(it, [First; 2]), (it, [Last; 2])]);
     for native in each_isa() {
-        for (dims, formats) in
-            shapes.into_iter().flat_map(|it| [(it, [First, Last]), (it, [Last, First])])
-        {
+        for &(dims, formats) in mixed.iter().chain(&ragged).flatten() {
             let [layout, other] = formats.map(|format| Layout::dense(&dims, 1, format).unwrap());
             let (x, dy) =
                 (ordinary::<f32>(Arg::X, &layout, 1), ordinary::<f32>(Arg::Dy, &other, 1));

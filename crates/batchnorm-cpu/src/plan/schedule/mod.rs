@@ -164,7 +164,7 @@ impl Schedule {
             reducing: load.reducing(block, sharers),
             writing: load.writing(block, sharers, order),
             fits_privately: traffic / load.workers <= SMALL_SHARE_CACHES * caches.private,
-            stream: uncached && !problem.in_place(),
+            stream: uncached,
             prefetch_next_block,
         }
     }
