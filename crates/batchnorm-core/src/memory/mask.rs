@@ -82,10 +82,11 @@ impl Validity<'_> {
         };
         let [_, lines, line] = sequence_shape(x).unwrap_or([1, 1, flags.len()]);
         for sample in flags.chunks(lines * line) {
-            let count = Validity::Flags(sample).count();
-            let length = count / lines;
-            let starts_valid = |line: &[u8]| !line[..length].contains(&0);
-            if length * lines == count && sample.chunks(line).all(starts_valid) {
+            // Lines can be short, so no loop here starts again for each.
+            let length = Validity::Flags(&sample[..line]).count();
+            let stray = sample[length..line].iter().fold(0, |any, flag| any | flag) != 0;
+            let differs = |any, (above, flag): (&u8, &u8)| any | ((*above == 0) != (*flag == 0));
+            if !sample.iter().zip(&sample[line..]).fold(stray, differs) {
                 state.write_u64(length as u64);
                 continue;
             }
