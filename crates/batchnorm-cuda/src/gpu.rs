@@ -46,7 +46,7 @@ impl Gpu {
             return Ok(gpu);
         }
         let failed = |why| Reason::Unavailable(format!("{device}: {why}"));
-        let context = Context::open(&driver.api, ordinal).map_err(failed)?;
+        let context = Context::open(driver, ordinal).map_err(failed)?;
         let (modules, scratch) = Default::default();
         Ok(place.get_or_init(|| Self { context, modules, scratch }))
     }
@@ -72,7 +72,8 @@ impl Gpu {
     }
 
     /// Makes its context this thread's current one until the guard is dropped, for driver calls of
-    /// your own. Everything in this crate does so itself, and leaves the thread as it found it.
+    /// your own. If a green context of this GPU is current, it stays so. Everything in this crate
+    /// does this itself, and leaves the thread as it found it.
     #[inline]
     pub fn enter(&self) -> Result<Current> {
         self.context.enter()

@@ -3,12 +3,13 @@
 //! The emulator stands in for NVIDIA's shared libraries, so all of our own code runs as it ships:
 //! the driver calls, the launch planner and the kernel's source. It checks what can be known
 //! without a GPU: values, bounds, alignment, barriers, contexts, graph capture, and the arguments of
-//! cuDNN's calls, which compute nothing. It cannot check memory ordering, inline PTX, cuDNN's own kernels or speed.
+//! cuDNN's calls, which compute nothing. It cannot check memory ordering, inline PTX, cuDNN's own
+//! kernels or speed.
 
 #[cfg(emulator)]
 mod emulator;
 
-use std::cell::{Cell, RefCell};
+use std::cell::RefCell;
 use std::io::Write;
 use std::sync::OnceLock;
 
@@ -65,12 +66,12 @@ pub fn trace(work: impl FnOnce()) -> Trace {
     TRACE.take().unwrap_or_default()
 }
 
-/// Gives this thread's cooperative launches so many of the emulated multiprocessors during `work`, as a green
-/// context would. The GPU still reports them all.
-pub fn with_multiprocessors(count: u32, work: impl FnOnce()) {
-    let before = USABLE_MULTIPROCESSORS.replace(count);
-    work();
-    USABLE_MULTIPROCESSORS.set(before);
+/// Does `work` in a green context with so many of the first emulated GPU's multiprocessors. The GPU
+/// still reports them all.
+#[cfg_attr(not(emulator), expect(unused_variables))]
+pub fn in_green_context(multiprocessors: u32, work: impl FnOnce()) {
+    #[cfg(emulator)]
+    emulator::in_green_context(multiprocessors, work);
 }
 
 #[cfg(emulator)]
@@ -80,5 +81,4 @@ fn note(event: impl FnOnce(&mut Trace)) {
 
 thread_local! {
     static TRACE: RefCell<Option<Trace>> = const { RefCell::new(None) };
-    static USABLE_MULTIPROCESSORS: Cell<u32> = const { Cell::new(u32::MAX) };
 }

@@ -65,7 +65,7 @@ fn build(context: &Context, variant: &Variant) -> Result<Module> {
 }
 
 fn load(context: &Context, image: &[u8]) -> Result<Module> {
-    let (_current, api) = (context.enter()?, context.api);
+    let (_current, api) = (context.enter_primary()?, context.api);
     let check = |status| api.check("loading the kernel", status);
     let (mut module, mut batchnorm, mut pack_mask) = (null_mut(), null_mut(), null_mut());
     let most_shared = CU_FUNC_ATTRIBUTE_MAX_DYNAMIC_SHARED_SIZE_BYTES;

@@ -45,7 +45,7 @@ impl<T: Stored> DeviceBuffer<T> {
             (context.api, Self { context, address: 0, len, values: PhantomData });
         if len > 0 {
             let (_current, bytes, mut address) =
-                (context.enter()?, len.saturating_mul(size_of::<T>()), 0);
+                (context.enter_primary()?, len.saturating_mul(size_of::<T>()), 0);
             // SAFETY: nothing reads the memory before it is filled.
             api.check_allocation(bytes, unsafe { api.cuMemAlloc_v2(&mut address, bytes) })?;
             buffer.address = address;

@@ -8,7 +8,7 @@ use batchnorm_core::{Device, Result, Stream};
 use cudarc::driver::sys::CUcontext;
 use cudarc::driver::sys::CUdevice_attribute::*;
 
-use super::driver::Api;
+use super::driver::{Api, Driver, Green};
 use crate::plan::Limits;
 
 #[derive(Debug)]
@@ -19,6 +19,7 @@ pub(crate) struct Context {
     pub(crate) limits: Limits,
     /// Whether it can allocate in the order of a stream. Some virtual GPUs cannot.
     pub(crate) has_pools: bool,
+    green: Option<&'static Green>,
     raw: CUcontext,
 }
 
@@ -29,7 +30,8 @@ unsafe impl Sync for Context {}
 
 impl Context {
     /// The error is in the driver's words.
-    pub(crate) fn open(api: &'static Api, ordinal: usize) -> Result<Self, String> {
+    pub(crate) fn open(driver: &'static Driver, ordinal: usize) -> Result<Self, String> {
+        let (api, green) = (&driver.api, driver.green.as_ref());
         let (mut device, mut name, mut raw) = (0, [0u8; 256], null_mut());
         // SAFETY: each only writes what it is given, and the name's last byte stays 0.
         unsafe {
@@ -60,16 +62,36 @@ impl Context {
             name: CStr::from_bytes_until_nul(&name).unwrap_or_default().to_string_lossy().into(),
             limits,
             has_pools: read(CU_DEVICE_ATTRIBUTE_MEMORY_POOLS_SUPPORTED)? != 0,
+            green,
             raw,
         })
     }
 
+    /// Makes it current for queueing work, unless one of its green contexts is. Such a context has
+    /// its own multiprocessors and its own default stream, and the caller's other work is there.
     #[inline]
     pub(crate) fn enter(&self) -> Result<Current> {
+        self.enter_unless(|| {
+            self.green.is_some_and(|api| {
+                let (mut primary, mut green) = (null_mut(), null_mut());
+                // SAFETY: it only writes the handles, and a failure leaves them null.
+                unsafe { api.cuStreamGetCtx_v2(null_mut(), &mut primary, &mut green) };
+                primary == self.raw && !green.is_null()
+            })
+        })
+    }
+
+    /// Makes it current even over a green context, for what concerns or outlasts them all.
+    pub(crate) fn enter_primary(&self) -> Result<Current> {
+        self.enter_unless(|| false)
+    }
+
+    #[inline]
+    fn enter_unless(&self, current_will_do: impl FnOnce() -> bool) -> Result<Current> {
         let (api, doing, mut current) = (self.api, "entering the GPU's context", null_mut());
         // SAFETY: it only writes the handle.
         api.check(doing, unsafe { api.cuCtxGetCurrent(&mut current) })?;
-        let pushed = current != self.raw;
+        let pushed = current != self.raw && (current.is_null() || !current_will_do());
         if pushed {
             // SAFETY: the context is retained.
             api.check(doing, unsafe { api.cuCtxPushCurrent_v2(self.raw) })?;
@@ -78,7 +100,7 @@ impl Context {
     }
 
     pub(crate) fn synchronize(&self) -> Result<()> {
-        let _current = self.enter()?;
+        let _current = self.enter_primary()?;
         // SAFETY: it takes nothing.
         self.api.check("waiting for the GPU", unsafe { self.api.cuCtxSynchronize() })
     }
@@ -87,7 +109,7 @@ impl Context {
     /// left to free.
     pub(super) fn free(&self, address: u64) {
         if address != 0
-            && let Ok(_current) = self.enter()
+            && let Ok(_current) = self.enter_primary()
             && self.synchronize().is_ok()
         {
             // SAFETY: the caller owned the allocation, and the GPU is idle.

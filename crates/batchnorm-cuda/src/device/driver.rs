@@ -13,7 +13,7 @@ use super::library::{Files, Library};
 /// The name that selects this crate's backend, and that its errors carry.
 pub(crate) const NAME: &str = "cuda";
 
-/// The first CUDA release whose driver has every call that is made here.
+/// The first CUDA release whose driver has all of [`Api`].
 const OLDEST_DRIVER: i32 = 12_000;
 
 crate::functions! {
@@ -67,10 +67,20 @@ crate::functions! {
     }
 }
 
+crate::functions! {
+    /// What drivers have from CUDA 12.5 on, for green contexts.
+    pub(crate) struct Green {
+        fn cuStreamGetCtx_v2(
+            stream: CUstream, context: *mut CUcontext, green: *mut *mut c_void,
+        ) -> CUresult;
+    }
+}
+
 /// The CUDA driver, once it has started.
 #[derive(Debug)]
 pub(crate) struct Driver {
     pub(crate) api: Api,
+    pub(crate) green: Option<Green>,
     /// The newest CUDA release that it runs, as 1000 × major + 10 × minor.
     pub(crate) version: i32,
     pub(crate) gpus: usize,
@@ -98,7 +108,7 @@ impl Driver {
             let started = api.describe(api.cuInit(0));
             (started.and_then(|()| api.describe(api.cuDeviceGetCount(&mut gpus))))
                 .map_err(|why| format!("the NVIDIA driver does not start: {why}"))?;
-            Ok(Self { api, version, gpus: gpus as usize })
+            Ok(Self { api, green: Green::find(library).ok(), version, gpus: gpus as usize })
         }
     }
 }

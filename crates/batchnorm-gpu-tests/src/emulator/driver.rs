@@ -1,7 +1,7 @@
 //! The driver's functions.
 
 use std::ffi::{CStr, c_char, c_int, c_uint, c_void};
-use std::ptr::without_provenance_mut;
+use std::ptr::{null_mut, without_provenance_mut};
 use std::time::Instant;
 
 use cudarc::driver::sys::CUresult::{self, *};
@@ -10,8 +10,8 @@ use cudarc::driver::sys::{CUgraphExec, CUmodule, CUstream, CUstreamCaptureStatus
 
 use super::kernel::{self, Function, Launch, Residency};
 use super::require;
-use super::state::{AWKWARD_GPU, CAPTURES, CONTEXTS, GPUS, Stream, Work};
-use super::state::{capability, current, enqueue, outside_capture, state};
+use super::state::{AWKWARD_GPU, CAPTURES, CONTEXTS, Context, GPUS, PRIMARY, Stream, Work};
+use super::state::{capability, context, current, enqueue, outside_capture, state};
 
 fn with_pools() -> Result<(), CUresult> {
     require(current()? != AWKWARD_GPU, CUDA_ERROR_NOT_SUPPORTED, "the GPU must have memory pools")
@@ -63,25 +63,25 @@ library! {
     }
 
     fn cuDevicePrimaryCtxRetain(context: *mut CUcontext, device: c_int) {
-        *context = without_provenance_mut(device as usize + 1);
+        *context = PRIMARY[device as usize].handle();
     }
 
     fn cuCtxGetCurrent(context: *mut CUcontext) {
-        *context =
-            without_provenance_mut(CONTEXTS.with_borrow(|it| it.last().map_or(0, |gpu| gpu + 1)));
+        *context = CONTEXTS.with_borrow(|stack| stack.last().map_or(null_mut(), |it| it.handle()));
     }
 
     fn cuCtxPushCurrent_v2(context: CUcontext) {
-        CONTEXTS.with_borrow_mut(|stack| stack.push(context.addr() - 1));
+        CONTEXTS.with_borrow_mut(|stack| stack.push(&*context.cast()));
     }
 
-    fn cuCtxPopCurrent_v2(context: *mut CUcontext) {
-        *context = without_provenance_mut(current()? + 1);
+    fn cuCtxPopCurrent_v2(popped: *mut CUcontext) {
+        *popped = context()?.handle();
         CONTEXTS.with_borrow_mut(Vec::pop);
     }
 
     fn cuCtxSynchronize() {
-        let gpu = current()?;
+        let &Context { gpu, green } = context()?;
+        require(green.is_none(), CUDA_ERROR_INVALID_CONTEXT, "it must wait for the whole GPU")?;
         let open = state().streams.values().any(|it| it.gpu == gpu && it.captured.is_some());
         require(!open, CUDA_ERROR_STREAM_CAPTURE_UNSUPPORTED, "no stream may be capturing")?;
     }
@@ -274,7 +274,7 @@ library! {
     }
 }
 
-/// The function whose name depends on the CUDA version that cudarc is built for.
+/// The functions that depend on the CUDA version that cudarc is built for.
 pub(super) fn versioned() -> Vec<(&'static str, *const ())> {
     unsafe extern "C" fn elapsed(
         milliseconds: *mut f32,
@@ -284,5 +284,20 @@ pub(super) fn versioned() -> Vec<(&'static str, *const ())> {
         *milliseconds = (*end - *start).as_secs_f32() * 1e3;
         CUDA_SUCCESS
     }
-    ["cuEventElapsedTime", "cuEventElapsedTime_v2"].map(|name| (name, elapsed as *const ())).into()
+    /// It is asked only about the default stream, which is the current context's.
+    extern "C" fn contexts(
+        _: CUstream,
+        primary: &mut CUcontext,
+        green: &mut CUcontext,
+    ) -> CUresult {
+        let Ok(current) = context() else { return CUDA_ERROR_INVALID_CONTEXT };
+        *primary = PRIMARY[current.gpu].handle();
+        *green = current.green.map_or(null_mut(), |_| current.handle());
+        CUDA_SUCCESS
+    }
+    vec![
+        ("cuEventElapsedTime", elapsed as _),
+        ("cuEventElapsedTime_v2", elapsed as _),
+        ("cuStreamGetCtx_v2", contexts as _),
+    ]
 }

@@ -9,7 +9,7 @@ use cudarc::driver::sys::CUresult::{self, *};
 
 use super::nvrtc::{Code, target};
 use super::require;
-use super::state::{capability, current, enqueue};
+use super::state::{capability, context, current, enqueue};
 
 /// Few and small, so that small tensors fill them.
 pub(super) const MULTIPROCESSORS: u32 = 5;
@@ -133,7 +133,7 @@ impl Function {
             "shared memory must be within the function's limit",
         )?;
         let blocks_at_once = if launch.residency == Residency::Cooperative { blocks } else { 1 };
-        let multiprocessors = crate::USABLE_MULTIPROCESSORS.get().min(MULTIPROCESSORS);
+        let multiprocessors = context()?.green.unwrap_or(MULTIPROCESSORS);
         let room = self.occupancy(shared_bytes) * multiprocessors;
         if launch.residency == Residency::Cooperative && blocks > room {
             return Err(CUDA_ERROR_COOPERATIVE_LAUNCH_TOO_LARGE);

@@ -49,6 +49,13 @@ pub(crate) fn install() {
     load(&["libcudnn_graph.so.9", "libcudnn_ops.so.9"], &[]);
 }
 
+pub(crate) fn in_green_context(multiprocessors: u32, work: impl FnOnce()) {
+    let green = Box::leak(Box::new(state::Context { gpu: 0, green: Some(multiprocessors) }));
+    state::CONTEXTS.with_borrow_mut(|stack| stack.push(green));
+    work();
+    state::CONTEXTS.with_borrow_mut(Vec::pop);
+}
+
 /// Links and loads libraries that have no code: each symbol is the address of a function here.
 fn load(names: &[&str], exports: &[(&str, *const ())]) {
     let folder = tempfile::tempdir().expect("a temporary folder");

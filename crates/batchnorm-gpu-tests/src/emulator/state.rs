@@ -5,6 +5,7 @@ use std::cell::RefCell;
 use std::collections::BTreeMap;
 use std::sync::{Arc, Mutex, MutexGuard};
 
+use cudarc::driver::sys::CUcontext;
 use cudarc::driver::sys::CUresult::{self, *};
 
 use super::require;
@@ -44,18 +45,39 @@ pub(super) fn state() -> MutexGuard<'static, State> {
     STATE.lock().expect("no emulated call panics")
 }
 
+/// A context's handle is its address.
+pub(super) struct Context {
+    pub(super) gpu: usize,
+    /// How many multiprocessors it has, if it is a green context.
+    pub(super) green: Option<u32>,
+}
+
+pub(super) static PRIMARY: [Context; GPUS] =
+    [Context { gpu: 0, green: None }, Context { gpu: 1, green: None }];
+
+impl Context {
+    pub(super) fn handle(&'static self) -> CUcontext {
+        std::ptr::from_ref(self).cast_mut().cast()
+    }
+}
+
 thread_local! {
-    /// The GPUs whose contexts this thread has pushed.
-    pub(super) static CONTEXTS: RefCell<Vec<usize>> = const { RefCell::new(Vec::new()) };
+    /// The contexts that this thread has pushed.
+    pub(super) static CONTEXTS: RefCell<Vec<&'static Context>> = const { RefCell::new(Vec::new()) };
     /// How many captures this thread has open.
     pub(super) static CAPTURES: RefCell<usize> = const { RefCell::new(0) };
 }
 
-/// The GPU of this thread's current context.
+/// This thread's current context.
+pub(super) fn context() -> Result<&'static Context, CUresult> {
+    let context = CONTEXTS.with_borrow(|stack| stack.last().copied());
+    require(context.is_some(), CUDA_ERROR_INVALID_CONTEXT, "it needs a current context")?;
+    Ok(context.unwrap_or(&PRIMARY[0]))
+}
+
+/// Its GPU.
 pub(super) fn current() -> Result<usize, CUresult> {
-    let gpu = CONTEXTS.with_borrow(|stack| stack.last().copied());
-    require(gpu.is_some(), CUDA_ERROR_INVALID_CONTEXT, "it needs a current context")?;
-    Ok(gpu.unwrap_or_default())
+    Ok(context()?.gpu)
 }
 
 /// For the calls that allocate or wait.

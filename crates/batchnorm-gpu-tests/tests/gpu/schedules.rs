@@ -3,7 +3,7 @@
 use batchnorm::backend::Arg;
 use batchnorm::gpu::{Cuda, Gpu};
 use batchnorm::{Activation, Element, Layout, bf16};
-use batchnorm_gpu_tests::{Machine, skip, trace, with_multiprocessors};
+use batchnorm_gpu_tests::{Machine, in_green_context, skip, trace};
 
 use crate::layer::{Layer, layouts};
 use crate::{in_teams, on_gpu, pipelined_in_teams};
@@ -78,7 +78,7 @@ fn messages_outlast_their_stamps() {
 }
 
 #[test]
-fn a_grid_that_does_not_fit_shrinks_until_it_runs() {
+fn a_call_stays_in_a_green_context_and_its_grid_shrinks_until_it_runs() {
     on_gpu(|machine, gpu| {
         if machine == Machine::Real {
             return skip("only the emulator can take multiprocessors away");
@@ -88,7 +88,7 @@ fn a_grid_that_does_not_fit_shrinks_until_it_runs() {
             let layer = Layer::<f32>::ordinary(layout, Activation::Relu);
             let launches = |multiprocessors| {
                 let train =
-                    || with_multiprocessors(multiprocessors, || drop(layer.train(gpu, backend)));
+                    || in_green_context(multiprocessors, || drop(layer.train(gpu, backend)));
                 let calls = trace(train).calls;
                 ["cuLaunchCooperativeKernel", "cuLaunchKernel"]
                     .map(|name| calls.iter().filter(|&&it| it == name).count())
