@@ -104,9 +104,11 @@ batchnorm_cuda::functions! {
 }
 
 /// cuDNN 9. Its main file aborts the process if it cannot find the others, and refuses every call
-/// if they are of another release.
+/// if they are of another release. It opens them by name, so unless they are loaded, a copy on
+/// `LD_LIBRARY_PATH` comes before those beside it.
 pub(crate) fn library() -> Result<Library, String> {
-    let companions = ["libcudnn_graph.so.9", "libcudnn_ops.so.9"].map(String::from).to_vec();
+    let parts = ["graph", "ops", "heuristic*", "engines_*"];
+    let companions = parts.map(|part| format!("libcudnn_{part}.so.9")).to_vec();
     let files = Files { main: "libcudnn.so.9".into(), landmark: "cudnnGetVersion", companions };
     // SAFETY: these are NVIDIA's libraries, whose initialisers ask nothing of the caller.
     unsafe { Library::open(&[files]) }

@@ -80,8 +80,10 @@ fn the_copy_of_a_library_that_the_process_has_is_used_and_never_mixed_with_anoth
         cc.args(["-shared", "-fPIC", &format!("-Wl,-soname,{name}"), "-o"]);
         assert!(cc.arg(folder.join(name)).arg(source).status().unwrap().success());
     };
+    let parts = ["graph", "ops", "heuristic", "engines_precompiled"];
+    let parts = parts.map(|part| format!("libcudnn_{part}.so.9"));
     for folder in [hosts.path(), systems.path()] {
-        for name in ["libcudnn.so.9", "libcudnn.so", "libcudnn_graph.so.9", "libcudnn_ops.so.9"] {
+        for name in parts.iter().map(String::as_str).chain(["libcudnn.so.9", "libcudnn.so"]) {
             library(folder, name, "long cudnnGetVersion() { return 90000; }");
         }
     }
@@ -102,8 +104,6 @@ fn the_copy_of_a_library_that_the_process_has_is_used_and_never_mixed_with_anoth
     let mapped =
         |folder: &Path, name: &str| said.contains(&format!("{}\n", folder.join(name).display()));
     assert!(said.contains("for CUDA 11") && !mapped(systems.path(), "libcuda.so"), "{said}");
-    for name in ["libcudnn_graph.so.9", "libcudnn_ops.so.9"] {
-        assert!(mapped(hosts.path(), name), "{said}");
-    }
+    assert!(parts.iter().all(|name| mapped(hosts.path(), name)), "{said}");
     assert!(!said.contains(&format!("{}/libcudnn", systems.path().display())), "{said}");
 }

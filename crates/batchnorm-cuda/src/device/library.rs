@@ -19,7 +19,7 @@ pub struct Files {
     pub main: String,
     /// Any function of that file, which tells where it was loaded from.
     pub landmark: &'static str,
-    /// The files that it needs from its own folder. One with a `*` in its name may be absent.
+    /// The files that it takes from its own folder. It can do without those with a `*` in the name.
     pub companions: Vec<String>,
 }
 
@@ -61,9 +61,10 @@ impl Library {
 
         let folder = library.folder(files.landmark)?;
         for file in files.companions.iter().filter(|file| loaded(file).is_none()) {
-            let optional = file.contains('*');
-            for path in if optional { matches(&folder, &[file]) } else { vec![folder.join(file)] } {
-                keep(load(&path)?);
+            if file.contains('*') {
+                matches(&folder, &[file]).iter().flat_map(|it| load(it)).for_each(std::mem::forget);
+            } else {
+                keep(load(&folder.join(file))?);
             }
         }
         Ok(library)
