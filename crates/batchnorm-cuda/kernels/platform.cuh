@@ -60,12 +60,12 @@ DEVICE void store_last(uint4* address, uint4 v) {
                    "l"(evict_first()));
 }
 
-// Starts a copy from global to shared memory.
+// Starts a copy from global to shared memory. A cache hint could gain 2%, but compilers before CUDA
+// 13.4 turn some copies that have one into an illegal instruction.
 DEVICE void start_copy(uint4* to, const uint4* from) {
-    asm volatile("cp.async.cg.shared.global.L2::cache_hint [%0], [%1], 16, %2;"
+    asm volatile("cp.async.cg.shared.global [%0], [%1], 16;"
                  :
-                 : "r"(unsigned(__cvta_generic_to_shared(to))), "l"(__cvta_generic_to_global(from)),
-                   "l"(evict_first())
+                 : "r"(unsigned(__cvta_generic_to_shared(to))), "l"(__cvta_generic_to_global(from))
                  : "memory");
 }
 

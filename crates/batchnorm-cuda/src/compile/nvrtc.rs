@@ -191,6 +191,17 @@ mod tests {
         assert!(ptx.contains(&format!(".target sm_{newest}")) && ptx.contains(".minnctapersm"));
     }
 
+    /// `start_copy` in `platform.cuh` says why.
+    #[test]
+    fn no_asynchronous_copy_has_a_cache_hint() {
+        let Some(compiler) = real_compiler() else { return };
+        let variant = Variant::all().into_iter().find(|it| it.pipeline).unwrap();
+        let ptx = compiler.compile(&compiler.options(&variant, 999)).unwrap().image;
+        let ptx = String::from_utf8(ptx).unwrap();
+        let copies = Vec::from_iter(ptx.lines().filter(|line| line.contains("cp.async.cg")));
+        assert!(!copies.is_empty() && !copies.iter().any(|line| line.contains("cache_hint")));
+    }
+
     /// Compiles each variant for its GPUs.
     fn assert_no_spills(jobs: Vec<(Variant, u32)>) {
         let Some(compiler) = real_compiler() else { return };
