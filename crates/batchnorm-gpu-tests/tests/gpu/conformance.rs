@@ -1,5 +1,6 @@
 //! The conformance suite. The emulator runs a sample of its small cases, and a real GPU all.
 
+use std::io::{Write, stderr};
 use std::thread;
 
 use batchnorm::backend::{Access, Arg, Backend, Call, Filled, Kernel, Workspace};
@@ -7,6 +8,7 @@ use batchnorm::gpu::{Cuda, Cudnn, Gpu};
 use batchnorm::{Activation, DType, Error, Format, Pass, Problem, Reason, Result};
 use batchnorm_gpu_tests::{Machine, skip};
 use batchnorm_testkit::{Group, Hazard, Report, Subject, Tolerance};
+use rayon::prelude::*;
 
 use crate::device::Queue;
 use crate::{in_teams, on_gpu, pipelined_in_teams};
@@ -14,18 +16,28 @@ use crate::{in_teams, on_gpu, pipelined_in_teams};
 /// The largest tensors that the emulator is given by default.
 const SMALL: usize = 70_000;
 
-/// Runs `groups` side by side, because on a real GPU most of the time goes into compiling.
+/// Runs parts of `groups` side by side. On a real GPU most of the time goes into compiling about a
+/// thousand variants, over half of them for one group.
 fn run(
     gpu: &'static Gpu,
     backend: &dyn Backend,
     groups: &[Group],
     adjust: impl Fn(Subject) -> Subject + Sync,
 ) -> Vec<Report> {
-    let run = |group| adjust(Subject::new(backend).memory(&Queue::new(gpu))).run(&[group]);
-    let mut reports: Vec<_> = thread::scope(|scope| {
-        let running: Vec<_> = groups.iter().map(|&it| scope.spawn(move || run(it))).collect();
-        running.into_iter().map(|thread| thread.join().unwrap()).collect()
-    });
+    let is_real = Machine::get() == Some(Machine::Real);
+    let (count, test) = (if is_real { 16 } else { 2 }, thread::current());
+    let parts = Vec::from_iter(groups.iter().flat_map(|&it| (0..count).map(move |at| (it, at))));
+    let run = |(group, index)| {
+        let queue = Queue::new(gpu);
+        let report = adjust(Subject::new(backend).memory(&queue).part(index, count)).run(&[group]);
+        if is_real {
+            // Past the capture of its output, so that a run that is cut off says how far it got.
+            let name = test.name().unwrap_or_default();
+            let _ = writeln!(stderr(), "[{}/{count} of {group:?}] {name}: {report}", index + 1);
+        }
+        report
+    };
+    let mut reports: Vec<_> = parts.into_par_iter().with_max_len(1).map(run).collect();
     // A size limit can leave nothing of a group.
     reports.retain(|report| report.calls + report.failures.len() > 0);
     assert!(!reports.is_empty());

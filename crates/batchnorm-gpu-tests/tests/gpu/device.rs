@@ -1,17 +1,24 @@
 //! Memory, streams and graphs, as a caller would make them.
 
+use std::collections::HashMap;
 use std::ptr::null_mut;
+use std::sync::Mutex;
 
 use batchnorm::gpu::{DeviceBuffer, Gpu};
 use batchnorm::{Device, Stream};
 use batchnorm_testkit::{Allocation, Memory};
 use cudarc::driver::{result, sys};
 
+/// The largest buffers that a queue keeps for its next calls.
+const MOST_KEPT_BYTES: usize = 1 << 20;
+
 /// A stream that does not wait for the default stream, so that work on the wrong one shows.
 #[derive(Debug)]
 pub(crate) struct Queue {
     gpu: &'static Gpu,
     raw: sys::CUstream,
+    /// Idle buffers, by their size. Allocating and freeing would stop every other thread's calls.
+    idle: Mutex<HashMap<usize, Vec<DeviceBuffer<u8>>>>,
 }
 
 // SAFETY: the driver lets threads share a stream.
@@ -20,7 +27,8 @@ unsafe impl Sync for Queue {}
 impl Queue {
     pub(crate) fn new(gpu: &'static Gpu) -> Self {
         let _current = gpu.enter().unwrap();
-        Self { gpu, raw: result::stream::create(result::stream::StreamKind::NonBlocking).unwrap() }
+        let raw = result::stream::create(result::stream::StreamKind::NonBlocking).unwrap();
+        Self { gpu, raw, idle: Mutex::default() }
     }
 
     /// The graph of what `work` queues here. A call that allocates or waits fails in it.
@@ -68,38 +76,50 @@ impl Memory for Queue {
     }
 
     fn stream(&self) -> Stream {
-        // SAFETY: the tests drop their buffers, which waits for the GPU, before the queue.
+        // SAFETY: the tests wait for their calls before they drop the queue.
         unsafe { Stream::from_raw(self.raw.cast()) }
     }
 
     fn allocate(&self, bytes: usize) -> Box<dyn Allocation + '_> {
-        Box::new(Bytes { gpu: self.gpu, buffer: self.gpu.zeros(bytes.max(1)).unwrap() })
+        let idle = self.idle.lock().unwrap().get_mut(&bytes).and_then(Vec::pop);
+        let buffer = idle.unwrap_or_else(|| self.gpu.zeros(bytes.max(1)).unwrap());
+        Box::new(Bytes { queue: self, address: buffer.address(), len: bytes, buffer: Some(buffer) })
     }
 }
 
-struct Bytes {
-    gpu: &'static Gpu,
-    buffer: DeviceBuffer<u8>,
+struct Bytes<'a> {
+    queue: &'a Queue,
+    address: *mut u8,
+    len: usize,
+    buffer: Option<DeviceBuffer<u8>>,
+}
+
+impl Drop for Bytes<'_> {
+    fn drop(&mut self) {
+        if self.len <= MOST_KEPT_BYTES {
+            self.queue.idle.lock().unwrap().entry(self.len).or_default().extend(self.buffer.take());
+        }
+    }
 }
 
 // SAFETY: the buffer owns its bytes, and the driver aligns them to 256.
-unsafe impl Allocation for Bytes {
+unsafe impl Allocation for Bytes<'_> {
     fn address(&self) -> *mut u8 {
-        self.buffer.address()
+        self.address
     }
 
     fn upload(&mut self, offset: usize, bytes: &[u8]) {
-        assert!(offset + bytes.len() <= self.buffer.len());
-        let _current = self.gpu.enter().unwrap();
+        assert!(offset + bytes.len() <= self.len);
+        let _current = self.queue.gpu.enter().unwrap();
         // SAFETY: the range was just checked.
         unsafe { result::memcpy_htod_sync(self.address() as u64 + offset as u64, bytes) }.unwrap();
-        self.gpu.synchronize().unwrap();
+        self.queue.gpu.synchronize().unwrap();
     }
 
     fn download(&self, offset: usize, bytes: &mut [u8]) {
-        assert!(offset + bytes.len() <= self.buffer.len());
-        let _current = self.gpu.enter().unwrap();
-        self.gpu.synchronize().unwrap();
+        assert!(offset + bytes.len() <= self.len);
+        let _current = self.queue.gpu.enter().unwrap();
+        self.queue.gpu.synchronize().unwrap();
         // SAFETY: the range was just checked.
         unsafe { result::memcpy_dtoh_sync(bytes, self.address() as u64 + offset as u64) }.unwrap();
     }

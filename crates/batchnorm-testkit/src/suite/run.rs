@@ -37,17 +37,23 @@ impl Subject<'_> {
         let mut report = Report::default();
         for &group in groups {
             let mut rng = Rng::seed_from_u64(seed);
-            for mut case in group.cases(&mut rng) {
+            let (cases, (part, parts)) = (group.cases(&mut rng), self.part);
+            let share = part * cases.len() / parts..(part + 1) * cases.len() / parts;
+            for (index, mut case) in cases.into_iter().enumerate() {
                 case.seed = rng.random::<u32>().into();
                 case.name = format!("{group:?}: {}", case.name);
-                if !rng.random_ratio(1, one_case_in) || case.len() > self.max_elements {
+                let is_drawn = rng.random_ratio(1, one_case_in);
+                if !share.contains(&index) {
+                    continue;
+                }
+                if !is_drawn || case.len() > self.max_elements {
                     report.skipped += 1;
                     continue;
                 }
                 let mut trial = Trial { subject: self, case: &case, report: &mut report };
                 if case.by_differences { trial.compare_differences() } else { trial.run() }
             }
-            if group == Group::Huge
+            if (group, part) == (Group::Huge, 0)
                 && let Err(error) = beyond::run(self, &mut report)
             {
                 report.failures.push(format!("past 2^31 elements: {error}"));

@@ -33,6 +33,8 @@ pub struct Subject<'a> {
     pub(crate) refusals: Vec<(&'static str, Predicate<'a>)>,
     pub(crate) max_elements: usize,
     pub(crate) one_case_in: u32,
+    /// Which share of each group's cases it runs, and how many shares there are.
+    pub(crate) part: (usize, usize),
 }
 
 type Predicate<'a> = Box<dyn Fn(&Problem) -> bool + 'a>;
@@ -48,6 +50,7 @@ impl<'a> Subject<'a> {
             refusals: Vec::new(),
             max_elements: usize::MAX,
             one_case_in: 1,
+            part: (0, 1),
         }
     }
 
@@ -82,6 +85,12 @@ impl<'a> Subject<'a> {
     /// Runs only a seeded sample of about one case in `one_case_in`, for a slow emulator.
     pub fn sampled(self, one_case_in: u32) -> Self {
         Self { one_case_in, ..self }
+    }
+
+    /// Runs only one of `count` equal shares of each group's cases, so that threads can divide them.
+    /// A share's cases are adjacent, and so tend to need the same kernels.
+    pub fn part(self, index: usize, count: usize) -> Self {
+        Self { part: (index, count), ..self }
     }
 
     /// Why `problem` should be refused, if it should.
