@@ -114,8 +114,23 @@ def assert_right(run, form, dtype, *, training=True, activation=None, adds=False
         assert_close(ours, right, rtol=0, atol=bound)
 
 
-def test_training_with_an_add_and_a_relu():
+@pytest.mark.parametrize("keeps_relu_mask", [False, True])
+def test_training_with_an_add_and_a_relu(monkeypatch, keeps_relu_mask):
+    monkeypatch.setattr(cuda, "KEEPS_RELU_MASK", keeps_relu_mask)
     assert_right(batch_norm, FORMATS[1], torch.bfloat16, activation="relu", adds=True)
+
+
+def test_a_relu_keeps_no_more_than_stock_unless_asked_to(monkeypatch):
+    def kept_bytes():
+        x = upload(torch.randn(64, 4, 8, 8)).requires_grad_()
+        y = batch_norm(x, None, None, training=True, activation="relu")
+        kept = [it for it in y.grad_fn.saved_tensors if it is not None]
+        return sum(it.nbytes for it in kept) - x.nbytes - y.nbytes
+
+    statistics = 4 * 4 * 4
+    assert kept_bytes() == statistics
+    monkeypatch.setattr(cuda, "KEEPS_RELU_MASK", True)
+    assert kept_bytes() == statistics + 64 * 4 * 8 * 8 // 4
 
 
 def test_given_statistics():

@@ -42,9 +42,15 @@ def test_nvrtc_is_found_in_pytorchs_packages():
     assert "/libnvrtc-builtins.so" in Path("/proc/self/maps").read_text()
 
 
+# The rehearsal of the GPU report names the CPU, to find slips in these tests themselves.
+DEVICE = os.environ.get("BATCHNORM_TEST_DEVICE", "cuda")
+BACKEND = "cuda" if DEVICE == "cuda" else "native"
+
+needs_cuda = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
+
+
 def on_a_gpu(test):
-    skip = pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no GPU")
-    return pytest.mark.cuda(skip(test))
+    return pytest.mark.cuda(needs_cuda(test) if DEVICE == "cuda" else test)
 
 
 SHAPE = 16, 32, 16, 16
@@ -59,10 +65,9 @@ class Residual(nn.Module):
         return functional.relu(self.bn(self.conv(x)).add_(x), inplace=True)
 
 
-def pair(dtype=torch.float64):
-    stock = randomized(nn.Sequential(Residual(), Residual())).to("cuda", dtype)
-    x = torch.randn(SHAPE, device="cuda", dtype=dtype)
-    return bn.convert(copy.deepcopy(stock), fuse=True), stock, x
+def pair(dtype=torch.float64, depth=2):
+    stock = randomized(nn.Sequential(*(Residual() for _ in range(depth)))).to(DEVICE, dtype)
+    return bn.convert(copy.deepcopy(stock), fuse=True), stock, torch.randn(SHAPE).to(DEVICE, dtype)
 
 
 @on_a_gpu
@@ -74,58 +79,113 @@ def pair(dtype=torch.float64):
     ],
 )
 def test_the_function_matches_the_reference(activation, dtype, form, masks):
-    x, residual, dy = (torch.randn(SHAPE).to("cuda", dtype, memory_format=form) for _ in range(3))
-    weight, bias = torch.rand(2, SHAPE[1], device="cuda") / 4
-    mask = torch.rand_like(x[:, 0]) < 0.7 if masks else None
+    # They are drawn on the CPU, so that no device has a value nearer to a kink than another has.
+    x, residual, dy = (torch.randn(SHAPE).to(DEVICE, dtype, memory_format=form) for _ in range(3))
+    # A half-precision output that rounds to 6 is on ReLU6's flat side, unlike the reference's.
+    size = 0.25 if activation == "relu6" else 2
+    weight, bias = (torch.randn(SHAPE[1]).mul(size).to(DEVICE) for _ in range(2))
+    mask = (torch.rand(x[:, 0].shape) < 0.7).to(DEVICE) if masks else None
     leaves = [it.requires_grad_() for it in (x, weight, bias, residual)]
     extras = {"activation": activation, "residual": residual, "mask": mask}
     with operators() as ran:
-        ours = bn.batch_norm(x, None, None, weight, bias, True, **extras)
+        y = bn.batch_norm(x, None, None, weight, bias, True, **extras)
+        ours = y, *torch.autograd.grad(y, leaves, dy)
     assert not ran["batch_norm"]
-    results = [
-        (y, *torch.autograd.grad(y, leaves, dy.to(y.dtype)))
-        for y in (ours, reference(x, weight, bias, **extras)[0])
-    ]
-    for actual, right in zip(*results, strict=True):
+    y = reference(x, weight, bias, **extras)[0]
+    for actual, right in zip(ours, (y, *torch.autograd.grad(y, leaves, dy.double())), strict=True):
         bound = 1e-4 if dtype == torch.float32 else 2e-2
-        assert (actual - right).norm() <= bound * right.norm()
+        assert (actual.double() - right).norm() <= bound * right.double().norm()
 
 
 @on_a_gpu
-def test_a_converted_model_on_another_stream():
-    ours, stock, x = pair()
-    stream = torch.cuda.Stream()
-    stream.wait_stream(torch.cuda.current_stream())
-    with torch.cuda.stream(stream):
+@pytest.mark.parametrize("keeps_relu_mask", [False, True])
+def test_a_converted_model_on_another_stream(monkeypatch, keeps_relu_mask):
+    monkeypatch.setattr(cuda, "KEEPS_RELU_MASK", keeps_relu_mask)
+    (ours, stock, x), device = pair(), torch.get_device_module(DEVICE)
+    stream = device.Stream()
+    stream.wait_stream(device.current_stream())
+    with device.stream(stream):
         for mode in (True, False):
             assert_close(step(ours.train(mode), x), step(stock.train(mode), x))
-            assert {it[1:3] for it in bn.summary(ours, x)} == {(("add", "relu"), "cuda")}
+            assert {it[1:3] for it in bn.summary(ours, x)} == {(("add", "relu"), BACKEND)}
+    device.synchronize()
 
 
 @on_a_gpu
-def test_autocast_and_no_wait_on_the_host():
+def test_autocast():
     ours, stock, x = pair(torch.float32)
-    with torch.autocast("cuda", torch.bfloat16):
+    with torch.autocast(DEVICE, torch.bfloat16):
         assert_close(ours(x.bfloat16()), stock(x.bfloat16()), rtol=0.05, atol=0.1)
-        ours(x.bfloat16()).sum().backward()
-        torch.cuda.set_sync_debug_mode("error")
-        try:
-            ours(x.bfloat16()).sum().backward()
-        finally:
-            torch.cuda.set_sync_debug_mode("default")
+        assert {it[1:3] for it in bn.summary(ours, x.bfloat16())} == {(("add", "relu"), BACKEND)}
 
 
 @on_a_gpu
+@needs_cuda
+def test_no_wait_on_the_host():
+    ours, _, x = pair()
+    ours(x).square().sum().backward()
+    torch.cuda.set_sync_debug_mode("error")
+    try:
+        ours(x).square().sum().backward()
+    finally:
+        torch.cuda.set_sync_debug_mode("default")
+
+
+@on_a_gpu
+@needs_cuda
 def test_a_cuda_graph():
     ours, stock, x = pair()
     graphed = torch.cuda.make_graphed_callables(ours, (x.clone().requires_grad_(),))
     graphed.load_state_dict(stock.state_dict())
     for _ in range(2):
-        assert_close(step(graphed, x), step(stock, x))
+        with operators() as ran:
+            replayed = step(graphed, x)
+        assert not ran["convolution"]
+        assert_close(replayed, step(stock, x))
 
 
 @on_a_gpu
-@pytest.mark.parametrize("backend", ["inductor", "batchnorm"])
+@needs_cuda
+def test_memory_is_stocks_but_for_one_gradient_of_a_residual():
+    def measure(model):
+        model(x).square().sum().backward()
+        torch.cuda.reset_peak_memory_stats()
+        before = torch.cuda.memory_allocated()
+        loss = model(x).square().sum()
+        kept = torch.cuda.memory_allocated() - before
+        loss.backward()
+        return kept, torch.cuda.max_memory_allocated() - before
+
+    *models, x = pair(depth=8)
+    (kept, peak), (stocks_kept, stocks_peak) = map(measure, models)
+    # It has room for per-channel arrays, and not for one ReLU mask.
+    slack = x.nbytes // 32
+    assert kept <= stocks_kept + slack
+    assert peak <= stocks_peak + x.nbytes + slack
+
+
+def synchronized_rank(rank, store):
+    distributed.init_process_group("gloo", store, world_size=2, rank=rank)
+    torch.manual_seed(0)
+    ours, stock, x = pair()
+    bn.SyncBatchNorm.convert_sync_batchnorm(ours, backend=BACKEND)
+    # DDP averages the gradients only while it lives.
+    parallel = nn.parallel.DistributedDataParallel(ours)
+    parallel(x.chunk(2)[rank]).sin().mean().backward()
+    stock(x).sin().mean().backward()
+    assert_close(ours.state_dict(), stock.state_dict())
+    assert_close(*([it.grad for it in model.parameters()] for model in (ours, stock)))
+    distributed.destroy_process_group()
+
+
+@on_a_gpu
+def test_two_synchronised_ranks_under_ddp(tmp_path, monkeypatch):
+    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
+    torch.multiprocessing.spawn(synchronized_rank, ((tmp_path / "store").as_uri(),), 2)
+
+
+@on_a_gpu
+@pytest.mark.parametrize("backend", ["batchnorm", "inductor"])
 def test_compile(backend):
     ours, stock, x = pair()
     compiled = torch.compile(ours, backend=backend, fullgraph=True)
@@ -136,30 +196,13 @@ def test_compile(backend):
 
 
 @on_a_gpu
-def test_peak_memory_is_stocks_and_the_relu_masks():
-    peaks = []
-    *models, x = pair(torch.float32)
-    for model in models:
-        model(x).sum().backward()
-        torch.cuda.reset_peak_memory_stats()
-        before = torch.cuda.memory_allocated()
-        model(x).sum().backward()
-        peaks.append(torch.cuda.max_memory_allocated() - before)
-    assert peaks[0] <= peaks[1] + 2 * x.numel() // 8
-
-
-def synchronized_rank(rank, store):
-    distributed.init_process_group("gloo", store, world_size=2, rank=rank)
-    torch.manual_seed(0)
-    ours, stock, x = pair()
-    bn.SyncBatchNorm.convert_sync_batchnorm(ours, backend="cuda")
-    nn.parallel.DistributedDataParallel(ours)(x.chunk(2)[rank]).sin().mean().backward()
-    stock(x).sin().mean().backward()
-    assert_close(ours.state_dict(), stock.state_dict())
-    assert_close(*([it.grad for it in model.parameters()] for model in (ours, stock)))
-
-
-@on_a_gpu
-def test_two_synchronised_ranks_under_ddp(tmp_path, monkeypatch):
-    monkeypatch.setenv("GLOO_SOCKET_IFNAME", "lo")
-    torch.multiprocessing.spawn(synchronized_rank, ((tmp_path / "store").as_uri(),), 2)
+@needs_cuda
+def test_a_green_context_with_too_few_multiprocessors_for_the_grid():
+    x = torch.randn(64, 8, 128, 128, device=DEVICE)
+    green = torch.cuda.green_contexts.GreenContext.create(num_sms=16, device_id=x.get_device())
+    green.set_context()
+    try:
+        y = bn.batch_norm(x + 1, None, None, training=True, backend=BACKEND) - 1
+    finally:
+        green.pop_context()
+    assert_close(y + 1, reference(x)[0].float())

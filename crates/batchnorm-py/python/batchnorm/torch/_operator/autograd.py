@@ -59,8 +59,12 @@ class BatchNorm(torch.autograd.Function):
     def forward(ctx: Any, *arguments: Any) -> Tensor:
         input, weight, bias, residual, options = arguments
         activation = options.activation
-        # A checkpoint would make the workspace again, but not the record that describes it.
-        with_workspace = activation in FROM_OUTPUT and not _private.may_be_recomputed()
+        with_workspace = (
+            activation in FROM_OUTPUT
+            and (input.is_cpu or cuda.KEEPS_RELU_MASK)
+            # A checkpoint would make the workspace again, but not the record that describes it.
+            and not _private.may_be_recomputed()
+        )
         y, statistics, workspace, ctx.record = context(options.backend).forward_saving(
             (input, weight, bias, residual), options, with_workspace
         )

@@ -3,6 +3,7 @@
 import ctypes
 import functools
 import importlib.util
+import os
 from pathlib import Path
 
 import torch
@@ -14,6 +15,10 @@ from .call import Options, context, log
 
 # Below this, PyTorch's kernels finish before a call from Python has been queued.
 MIN_ELEMENTS = 1 << 16
+
+# A ReLU mask spares backward from reading the output. But PyTorch keeps no such thing, and a batch
+# is often as large as the GPU's memory allows.
+KEEPS_RELU_MASK = os.environ.get("BATCHNORM_CUDA_RELU_MASK", "") not in ("", "0")
 
 
 def refusal(input: Tensor, options: Options) -> str | None:
