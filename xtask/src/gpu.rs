@@ -11,6 +11,9 @@ use crate::{python, pytorch};
 /// Where the GPU backends look for libraries.
 const PATH_VARIABLE: &str = "BATCHNORM_CUDA_PATH";
 
+/// Later releases weigh 30 MB.
+const CUDNN_FRONTEND: &str = "nvidia-cudnn-frontend==1.18.0";
+
 /// The most that a bundle may weigh, so that it can be sent to a borrowed machine.
 const MOST_BUNDLE_BYTES: u64 = 50_000_000;
 
@@ -93,6 +96,9 @@ fn bundle(sh: &Shell, folder: &Path, profile: &str) -> Result<()> {
     let (python, package) = (python::with(sh, &["build"])?, Path::new(pytorch::PACKAGE));
     let options = format!("--config-setting=build-args=--profile {profile} --strip");
     cmd!(sh, "{python} -m build --wheel {options} --outdir {folder} {package}").run()?;
+    // Only with this can the benchmark call cuDNN's graph API. It is for one version of Python.
+    let options = "--quiet --no-deps --only-binary=:all: --python-version=3.12".split(' ');
+    cmd!(sh, "{python} -m pip download {options...} --dest {folder} {CUDNN_FRONTEND}").run()?;
     let tests = sh.create_dir(folder.join("pytorch/tests"))?;
     let is_python = |file: &PathBuf| file.extension().is_some_and(|it| it == "py");
     for file in sh.read_dir(package.join("tests"))?.into_iter().filter(is_python) {
@@ -120,8 +126,13 @@ pub(crate) fn rehearse(sh: &Shell) -> Result<()> {
     let python = python::with(sh, &[pytorch::REQUIREMENTS])?.with_file_name("");
     let path = sh.var_os("PATH").unwrap_or_default();
     let path = std::env::join_paths([python].into_iter().chain(std::env::split_paths(&path)))?;
-    let script = cmd!(sh, "sh {bundled}/run rehearse {out}");
-    script.env("PATH", path).env("REPORT_SECONDS", "3600").run()?;
+    let rehearsed = cmd!(sh, "sh {bundled}/run rehearse {out}").env("PATH", path).run();
+    if rehearsed.is_err() {
+        // The folder is about to be removed.
+        let logs = ["log.txt", "pytorch.txt"].map(|name| sh.read_file(out.join(name)));
+        logs.into_iter().flatten().for_each(|log| eprintln!("{log}"));
+    }
+    rehearsed?;
     let files = sh.read_dir(out)?;
     ensure!(files.len() <= MOST_REPORT_FILES, "the report has too many files: {files:?}");
     Ok(())

@@ -91,6 +91,9 @@ impl Lineup {
             environment: &[PINNED, KEEP_MEMORY[0], KEEP_MEMORY[1]],
             ..python(name, Peer, class)
         };
+        // Pinned, Inductor would compile on one core.
+        let on_gpu =
+            |name, role, class| Contender { environment: &[], ..python(name, role, class) };
         let ours = rust("ours", Ours, ours::prepare);
         #[cfg(feature = "onednn")]
         let onednn = Contender {
@@ -111,10 +114,10 @@ impl Lineup {
                 rust("ours", Ours, gpu::prepare::<gpu::Planned>),
                 #[cfg(feature = "cuda")]
                 rust("cudnn", Peer, gpu::prepare::<gpu::Cudnn>),
-                python("cudnn_graph", Peer, "CudnnGraph"),
-                python("torch", Peer, "Eager"),
-                python("torch_compile", Peer, "Compiled"),
-                python("floor", Floor, "Floor"),
+                on_gpu("cudnn_graph", Peer, "CudnnGraph"),
+                on_gpu("torch", Peer, "Eager"),
+                on_gpu("torch_compile", Peer, "Compiled"),
+                on_gpu("floor", Floor, "Floor"),
             ],
             Self::Candle => vec![
                 #[cfg(feature = "candle")]

@@ -98,6 +98,9 @@ class Worker:
         Worker.call = call
         logits = call()[0].tolist()
         call()
+        if device == "cuda":
+            # Choosing kernels takes memory that no later call does.
+            torch.cuda.reset_peak_memory_stats()
         return logits
 
     @staticmethod
@@ -125,11 +128,13 @@ def compare(workers: list[ProcessPoolExecutor], row: Row, rounds: int) -> dict[s
         times = {it: it.submit(Worker.time, count).result() for it in order}
         pairs.append([times[it] for it in workers])
     low, ratio, high = statistics.quantiles((a / b for a, b in pairs), method="inclusive")
+    peaks = [it.submit(torch.cuda.max_memory_allocated).result() / 1e9 for it in workers]
     stock_ms, ours_ms = (1e3 * statistics.median(it) for it in zip(*pairs, strict=True))
     print(
         "{:<31}{:<9} {:<10}{:<4}{:<16}".format(*row)
         + f"stock {stock_ms:8.2f} ms  ours {ours_ms:8.2f} ms  "
-        + f"{ratio:.2f}x ({low:.2f} to {high:.2f})",
+        + f"{ratio:.2f}x ({low:.2f} to {high:.2f})"
+        + ("  peaks {:.2f} and {:.2f} GB".format(*peaks) if any(peaks) else ""),
         flush=True,
     )
     return row._asdict() | {"stock_ms": stock_ms, "ours_ms": ours_ms, "ratio": ratio}
@@ -157,8 +162,10 @@ def main() -> None:
     batches = options.batches or [256 if options.device == "cuda" else 16]
 
     # Two spinning OpenMP threads that land on one core stall each other for milliseconds. Set any
-    # earlier, this would pin the present process, and the workers would inherit its one core.
-    os.environ["OMP_PROC_BIND"] = "true"
+    # earlier, this would pin the present process, and the workers would inherit its one core. So
+    # do Inductor's compilers, which is all that it would change on a GPU.
+    if options.device == "cpu":
+        os.environ["OMP_PROC_BIND"] = "true"
     spawn = multiprocessing.get_context("spawn")
     workers = [ProcessPoolExecutor(1, spawn, Worker.start, (options,)) for _ in range(2)]
     threads = workers[0].submit(torch.get_num_threads).result()
