@@ -105,7 +105,7 @@ check_results() {
 
 # Nothing else runs on the GPU meanwhile.
 measure_speed() {
-    stage 165 "python -m batchnorm check" . python3 -m batchnorm check
+    stage 165 "python -m batchnorm check" . python3 -m batchnorm check $check
     bench_stage 225 "The suite on the general kernel" general ours,cudnn,torch,floor .
     (
         export BATCHNORM_CUDA_KERNEL=pipeline
@@ -157,7 +157,7 @@ report() {
         echo "$out is not empty: name a new folder, so that no earlier report is lost" >&2
         exit 2
     fi
-    export PYTHONPATH="$work/python" PYTHONUNBUFFERED=1 PYTHONDONTWRITEBYTECODE=1 HF_HUB_OFFLINE=1
+    export PYTHONPATH="$work/python" PYTHONUNBUFFERED=1 HF_HUB_OFFLINE=1
     export PYTEST_DISABLE_PLUGIN_AUTOLOAD=1
     for wheel in "$here"/*.whl; do
         python3 -m zipfile --extract "$wheel" "$PYTHONPATH"
@@ -183,14 +183,15 @@ report/[12] | rehearse/[12])
     if [ "$action" = report ]; then
         machine=$(nvidia-smi --id=0 --query-gpu=name,driver_version --format=csv,noheader)
         device=cuda torch_device=cuda suite="$here/suite.tsv" seconds=${REPORT_SECONDS:-360}
-        steps= ways="fuse fuse-over-compile"
+        check= steps= ways="fuse fuse-over-compile"
     else
         unset BATCHNORM_TEST_GPU
-        export BATCHNORM_TEST_DEVICE=cpu
+        # On a busy machine, threads that spin would take most of the time.
+        export BATCHNORM_TEST_DEVICE=cpu OMP_WAIT_POLICY=passive
         machine="the emulator, so no time here means anything"
         # So much time that the machine's load decides nothing.
         device=emulator torch_device=cpu suite="$work/suite.tsv" seconds=${REPORT_SECONDS:-1000000}
-        steps="--batches 2" ways=fuse
+        check="--batch 2" steps="--batches 2" ways=fuse
         printf 'group\tshape\tepilogue\tcount\nresnet50\t4,8,16,16\tadd_relu\t1\n' >"$suite"
     fi
     report "$@"
