@@ -186,8 +186,8 @@ report/[12] | rehearse/[12])
         check= steps= ways="fuse fuse-over-compile"
     else
         unset BATCHNORM_TEST_GPU
-        # On a busy machine, threads that spin would take most of the time.
-        export BATCHNORM_TEST_DEVICE=cpu OMP_WAIT_POLICY=passive
+        # On a busy machine, threads that wait for each other would take most of the time.
+        export BATCHNORM_TEST_DEVICE=cpu OMP_NUM_THREADS=1 OMP_WAIT_POLICY=passive
         machine="the emulator, so no time here means anything"
         # So much time that the machine's load decides nothing.
         device=emulator torch_device=cpu suite="$work/suite.tsv" seconds=${REPORT_SECONDS:-1000000}
