@@ -125,10 +125,15 @@ impl<'py> Tensor<'py> {
         View::new(self.buffer(), layout).map_err(|cause| error(format!("{}: {cause}", self.name)))
     }
 
-    /// A contiguous copy, by PyTorch, in this type.
+    /// A contiguous copy in this type.
     pub(crate) fn packed(&self, scalar: Scalar) -> PyResult<Output<'py>> {
         let mut copy = self.new_vector(self.dims.iter().product(), scalar)?;
         copy.0.name = self.name;
+        if self.device == Device::Host && scalar == self.scalar && self.is_contiguous() {
+            // SAFETY: both hold these bytes, and the copy is new.
+            unsafe { copy.address.copy_from_nonoverlapping(self.address, self.bytes().len()) };
+            return Ok(copy);
+        }
         copy_values(&copy.shaped_like(self)?, &self.object).map(|()| copy)
     }
 

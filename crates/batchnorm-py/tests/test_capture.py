@@ -178,6 +178,13 @@ def test_dynamo_says_nothing(name, x, recwarn, monkeypatch):
     assert not [*(it for it in shown if it.levelno >= logging.WARNING), *recwarn]
 
 
+@pytest.mark.filterwarnings("ignore")
+def test_a_nested_tensor_after_a_plain_one(x):
+    blocks = pair(lambda m, x: residual(m, x.to_padded_tensor(0) if x.is_nested else x))
+    for input in (x, torch.nested.nested_tensor([x[0], x[1, :, 1:]])):
+        assert_close(*(block(input) for block in blocks))
+
+
 def test_a_bad_input_gets_the_stock_error_and_does_not_end_fusion(x):
     ours, _ = pair(lambda m, x: m.act(m.bn(x)))
     with pytest.raises(ValueError, match="Expected more than 1 value per channel"):

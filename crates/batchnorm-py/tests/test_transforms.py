@@ -6,6 +6,7 @@ import batchnorm.torch as bn
 import pytest
 import torch
 import torch._dynamo.testing
+from batchnorm.torch._operator import dispatch
 from support import ACTIVATIONS, FORMATS, jit, operators, randomized, step
 from timm.layers import BatchNormAct2d
 from torch import func, fx, nn
@@ -16,7 +17,8 @@ from torchvision.ops import FrozenBatchNorm2d
 
 
 @pytest.fixture
-def models():
+def models(monkeypatch):
+    monkeypatch.setattr(dispatch, "MIN_COMPILED_ELEMENTS", 0)
     torch.compiler.reset()
     layers = BasicBlock(4, 4), BatchNormAct2d(4, act_layer=nn.SiLU), FrozenBatchNorm2d(4)
     stock = randomized(nn.Sequential(*layers).double())
@@ -70,6 +72,23 @@ def test_compile_has_our_kernels_in_training_alone(models, x, backend, form):
         with operators() as ran:
             step(ours.train(training), x, compiled)
         assert (ran["batchnorm::forward"], ran["batchnorm::backward"]) == (count, count)
+
+
+@pytest.mark.parametrize(("first", "count"), [(2, 0), (64, 1)])
+def test_compile_leaves_a_small_layer_to_inductor_and_does_not_recompile_for_size(first, count):
+    torch.compiler.reset()
+    stock = nn.Sequential(BatchNormAct2d(4))
+    counter = torch._dynamo.testing.CompileCounterWithBackend("aot_eager")
+    ours = bn.convert(copy.deepcopy(stock))
+    compiled = torch.compile(ours, backend=counter, dynamic=True)
+    frames = set()
+    for batch in (first, 3, 65):
+        x = torch.randn(batch, 4, 32, 32)
+        with operators() as ran:
+            actual = step(ours, x, compiled)
+        assert_close(actual, step(stock, x), rtol=1e-3, atol=1e-3)
+        frames.add(counter.frame_count)
+    assert (ran["batchnorm::forward"], len(frames)) == (count, 1)
 
 
 @pytest.mark.parametrize("is_converted", [False, True])

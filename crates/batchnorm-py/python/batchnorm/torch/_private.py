@@ -94,6 +94,7 @@ _require(_forward_ad, "torch.autograd.forward_ad", "_current_level")
 _require(nn.Module(), "torch.nn.Module", "_apply", "_call_impl", COMPILED_CALL, REPLICATE, *_HOOKS)
 _require(torch.library.Library, "torch.library.Library", "_destroy")
 _require(Tensor, "torch.Tensor", "_use_count", "_version")
+_require(_find("torch.fx.experimental.sym_node:SymNode"), "SymNode", "hint")
 _require(torch.UntypedStorage, "torch.UntypedStorage", "_cdata")
 if torch.version.cuda is not None:
     _require(torch._C, "torch._C", "_cuda_getCurrentRawStream")
@@ -187,16 +188,20 @@ def uncompiled_call(module: nn.Module) -> Callable[..., Any]:
     return module._call_impl
 
 
-def statistics_and_parameters(layer: nn.Module) -> tuple[Any, Any, Any, Any]:
-    """A layer's running mean, running variance, weight and bias, at a tenth of `getattr`'s cost."""
-    buffers, parameters = layer._buffers, layer._parameters
-    # Pruning, parametrizations and frozen layers keep them elsewhere.
-    return (
-        buffers["running_mean"] if "running_mean" in buffers else buffer(layer, "running_mean"),
-        buffers["running_var"] if "running_var" in buffers else buffer(layer, "running_var"),
-        parameters["weight"] if "weight" in parameters else buffer(layer, "weight"),
-        parameters["bias"] if "bias" in parameters else buffer(layer, "bias"),
-    )
+def statistics(layer: nn.Module) -> tuple[Any, Any]:
+    """A layer's running mean and variance, at a tenth of the cost of `getattr`."""
+    own = layer._buffers
+    if "running_mean" in own and "running_var" in own:
+        return own["running_mean"], own["running_var"]
+    return layer.running_mean, layer.running_var
+
+
+def parameters(layer: nn.Module) -> tuple[Any, Any]:
+    """The same for its weight and bias. Pruning and frozen layers keep those elsewhere."""
+    own = layer._parameters
+    if "weight" in own and "bias" in own:
+        return own["weight"], own["bias"]
+    return buffer(layer, "weight"), buffer(layer, "bias")
 
 
 def buffer(module: nn.Module, name: str) -> Any:
@@ -244,6 +249,12 @@ def holders(gradient: Tensor, node: object) -> tuple[int, ...] | None:
 def recorder(function: Any) -> Callable[..., Tensor]:
     """An autograd function's `apply`, without the steps that only `torch.func` needs."""
     return super(torch.autograd.Function, function).apply
+
+
+def traced_size(tensor: Tensor) -> int:
+    """Its elements in the call that is being traced. To ask adds no guard, so no recompilation."""
+    size = tensor.numel()
+    return (size.node.hint or 0) if isinstance(size, torch.SymInt) else size
 
 
 def destroy(library: torch.library.Library) -> None:

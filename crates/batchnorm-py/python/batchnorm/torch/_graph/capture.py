@@ -142,7 +142,9 @@ class Fused(Attachment):
         if is_dynamo_compiling() or _private.dynamo_callback():
             return self.in_python(module)(*args, **kwargs)
         self.remark = failure = None
-        if (remark := _obstacle(module) or (self._culprit and self._recheck())) is None:
+        if (
+            remark := _obstacle(module, args, kwargs) or (self._culprit and self._recheck())
+        ) is None:
             graphs = self.graphs = self.graphs or self.new_graphs(module)
             if (result := graphs.run(module, args, kwargs)) is not _MISS:
                 return result
@@ -200,12 +202,16 @@ for _function in (Fused.__call__, Fused.in_python, _private.uncompiled_call):
     _private.skip_code(_function.__code__)
 
 
-def _obstacle(module: nn.Module) -> str | None:
+def _obstacle(module: nn.Module, args: tuple[Any, ...], kwargs: dict[str, Any]) -> str | None:
     """Why no graph may run now, if none may."""
     if _private.is_transformed() or _private.has_mode() or _private.is_fx_tracing():
         return "PyTorch is recording or transforming its operators"
     if _private.may_be_recomputed():
         return "it runs under a checkpoint, or other hooks on saved tensors"
+    for argument in (*args, *kwargs.values()):
+        # Dynamo aborts the process when it compares one of these with a graph's input.
+        if isinstance(argument, torch.Tensor) and argument.is_nested:
+            return "it is given a nested tensor"
     return "it has a hook" if _private.has_hooks(module) else None
 
 

@@ -20,12 +20,11 @@ def describe(
     layer: Any, input: Tensor, residual: Tensor | None, mask: Tensor | None, activation: Activation
 ) -> tuple[Inputs, Options]:
     """The call that one of PyTorch's layers makes."""
-    mean, variance, weight, bias = _private.statistics_and_parameters(layer)
-    training, momentum, counter = layer.training, layer.momentum, None
-    if training and layer.track_running_stats:
-        counter = _private.buffer(layer, "num_batches_tracked")
-    elif training:
-        mean = variance = None
+    training, momentum = layer.training, layer.momentum
+    mean = variance = counter = None
+    if not training or layer.track_running_stats:
+        mean, variance = _private.statistics(layer)
+        counter = _private.buffer(layer, "num_batches_tracked") if training else None
     options = Options(
         mean,
         variance,
@@ -43,6 +42,7 @@ def describe(
     ):
         # `Module.type` converts the counter too, and a partial load can leave it on `meta`.
         options = options._replace(num_batches_tracked=None, momentum=stock.count_batch(options))
+    weight, bias = _private.parameters(layer)
     return (input, weight, bias, residual), options
 
 
@@ -59,7 +59,7 @@ def frozen(
     layer: Any, input: Tensor, residual: Tensor | None, mask: Tensor | None, activation: Activation
 ) -> Tensor:
     """Runs a layer that keeps all four tensors as buffers, and has no training mode."""
-    tensors = list(_private.statistics_and_parameters(layer))
+    tensors = [*_private.statistics(layer), *_private.parameters(layer)]
     # The original is elementwise arithmetic, so it promotes types and broadcasts.
     if any(it.dtype != input.dtype for it in tensors):
         dtype = input.dtype

@@ -18,6 +18,9 @@ from .call import PLAIN_TYPES, Inputs, Options
 
 _TENSORS = "input", "weight", "bias", "running_mean", "running_var"
 
+# On fewer values, Inductor's own CPU kernels finish before two calls from Python have started.
+MIN_COMPILED_ELEMENTS = 1 << 18
+
 # It is told of each eager call: the call, whether our kernels ran it, and a remark.
 observer: ContextVar[Callable[[Inputs, Options, bool, str | None], None] | None] = ContextVar(
     "observer", default=None
@@ -161,7 +164,7 @@ def _beats_inductor(input: Tensor, options: Options) -> bool:
     """
     if _private.is_traced_for_a_transform() or not fits_a_graph(input):
         return False
-    if options.backend is not None or cuda.stock_would_wait(options):
+    if _is_bound_to_us(options):
         return True
     return options.training and options.activation is not None and input.device.type == "cpu"
 
@@ -170,6 +173,13 @@ def _beats_inductor(input: Tensor, options: Options) -> bool:
 def graph_node(*arguments: Any) -> Tensor:
     """A call as one node of a graph that Dynamo captures: the `Inputs`, then the `Options`."""
     inputs, options = compiled.unflatten(arguments)
-    if inputs[0].is_cpu or cuda.refusal(inputs[0], options) is None:
-        return compiled.run(inputs, options)
-    return stock.forward(inputs, options)
+    if not inputs[0].is_cpu:
+        is_ours = cuda.refusal(inputs[0], options) is None
+    else:
+        is_large = _private.traced_size(inputs[0]) >= MIN_COMPILED_ELEMENTS
+        is_ours = is_large or _is_bound_to_us(options)
+    return (compiled.run if is_ours else stock.forward)(inputs, options)
+
+
+def _is_bound_to_us(options: Options) -> bool:
+    return options.backend is not None or cuda.stock_would_wait(options)
