@@ -10,8 +10,10 @@ from typing import Any, NamedTuple
 
 from torch import Tensor, nn
 from torch.compiler import is_dynamo_compiling
+from torch.fx.experimental.symbolic_shapes import statically_known_true
 
 from .. import _private
+from .._operator import dispatch
 from .._operator.activations import IDENTITY
 from .._operator.call import PLAIN_TYPES, log
 from . import normalize
@@ -79,11 +81,11 @@ class Forward(Attachment):
 
 @functools.cache
 def _replacement(original: Any, kind: Kind | None) -> Any:
-    dispatch, known = _forward, original if kind else None
+    call, known = _forward, original if kind else None
     run, has_act = kind or (normalize.plain, False)
 
     def forward(layer: nn.Module, /, *args: Any, **kwargs: Any) -> Tensor:
-        return dispatch(layer, known, run, has_act, args, kwargs)
+        return call(layer, known, run, has_act, args, kwargs)
 
     # TorchScript compiles the source of the function that this one wraps, in this one's globals.
     names = getattr(original, "__globals__", {})
@@ -123,7 +125,7 @@ def _forward(
         if forward is not known:
             raise TypeError(f"a {type(layer).__name__} takes no residual and no mask")
         args = *args, *kwargs.values()
-    elif forward is not known or kwargs or len(args) != 1 or _steps_aside(args[0], run):
+    elif forward is not known or kwargs or len(args) != 1 or _steps_aside(layer, args[0], run):
         return forward(layer, *args, **kwargs)
     (input,) = args
     if has_act:
@@ -131,12 +133,19 @@ def _forward(
     return run(layer, input, residual, mask, IDENTITY)
 
 
-def _steps_aside(input: Any, run: object) -> bool:
+def _steps_aside(layer: Any, input: Any, run: object) -> bool:
     """Whether a tracer or a transform should see the layer's own code."""
     if type(input) not in PLAIN_TYPES or input is None:
         return True
     if is_dynamo_compiling():
-        return _private.is_traced_for_a_transform()
+        if _private.is_traced_for_a_transform():
+            return True
+        # Where ours would end in the same operators, it would only leave more guards to check.
+        is_small = input.is_cpu and statically_known_true(
+            input.numel() < dispatch.MIN_COMPILED_ELEMENTS
+        )
+        is_usual = run is normalize.plain and layer.__dict__.get("backend") is None
+        return is_usual and (not layer.training or (is_small and layer.momentum is not None))
     # After a graph break, Dynamo would compile our frames, once for each shape in the model.
     if _private.dynamo_callback():
         return True
