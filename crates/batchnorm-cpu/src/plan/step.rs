@@ -150,7 +150,7 @@ impl<'a> TypicalTile<'a> {
         let row_stride = tiling.strides(tensor).row;
         let rows_ahead = |values: usize, run: usize| values.div_ceil(run).wrapping_mul(row_stride);
         if interleaved && step.reduces() {
-            let lead = STREAM_PREFETCH_BYTES / element_bytes;
+            let lead = STREAM_PREFETCH_BYTES[usize::from(step == Step::GradSums)] / element_bytes;
             return if lead < shape.len { lead } else { rows_ahead(lead, shape.len) };
         }
         let run = if step.reduces() { shape.len } else { self.adjacent_in_row(tensor) };

@@ -104,8 +104,9 @@ pub(super) const PREFETCH_BYTES: usize = 4096;
 /// shares, where more would reach into the next worker's.
 pub(super) const NEAR_PREFETCH_BYTES: usize = 1536;
 
-/// The same in each of the streams that an interleaved reducing step reads at once.
-pub(super) const STREAM_PREFETCH_BYTES: usize = 1536;
+/// The same in each of the streams that interleaved `moments` and `grad_sums` read. The second has twice
+/// as many, and more lines than a core can wait for at once only hold up its loads.
+pub(super) const STREAM_PREFETCH_BYTES: [usize; 2] = [1536, 640];
 
 /// Runs up to this long prefetch the next run instead of their own continuation. That covers each
 /// run's start, but holds a whole run of every tensor in the first-level cache.
