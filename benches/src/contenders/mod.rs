@@ -61,8 +61,8 @@ pub(crate) enum Lineup {
     Overhead,
 }
 
-/// These run only on request, because they compile for each row.
-pub(crate) const ON_REQUEST: [&str; 2] = ["torch_compile", "cudnn_graph"];
+/// These run only on request, because they compile for each row, or take the floor's place.
+pub(crate) const ON_REQUEST: [&str; 3] = ["torch_compile", "cudnn_graph", "two_sweeps"];
 
 /// A spinning OpenMP thread that shares a core with a working one halves its speed.
 const PINNED: (&str, &str) = ("OMP_PROC_BIND", "true");
@@ -107,7 +107,8 @@ impl Lineup {
                 onednn,
                 torch("torch", "Native"),
                 torch("torch_compile", "Compiled"),
-                rust("floor", Floor, floor::prepare),
+                rust("floor", Floor, floor::prepare::<1>),
+                rust("two_sweeps", Floor, floor::prepare::<2>),
             ],
             Self::Cuda | Self::Emulator => vec![
                 #[cfg(feature = "cuda")]

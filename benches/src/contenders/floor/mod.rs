@@ -1,34 +1,50 @@
 //! The floor: a loop that reads each input once and writes each output once, and nothing else.
+//! With two sweeps it reads the inputs of a training pass once more beforehand, as the sums must.
 
+use std::ops::Range;
 use std::sync::atomic::{AtomicUsize, Ordering};
 
 use anyhow::Result;
 use itertools::{Itertools, iproduct};
 
-use self::stream::{Stores, Stream};
+use self::stream::{Stores, Stream, fence};
 use super::calls::Prepared;
 use crate::job::{Arena, Job, LINE};
+use crate::rows::{Order, Pass};
 use crate::timing::Turn;
 
 mod stream;
 
+/// The lines of a block that stays in a core's own cache between two sweeps.
+const CACHED_LINES: usize = 1024;
+
 struct Floor {
-    streams: Vec<Stream>,
+    /// Each with the first of two sweeps, and the lines that it reads before the second starts.
+    streams: Vec<(Stream, Option<(Stream, usize)>)>,
     /// The threads and the kind of store.
     ways: Vec<(usize, Stores)>,
 }
 
-pub(super) fn prepare(job: &Job, arena: Arena) -> Result<Option<Box<dyn Prepared>>> {
+pub(super) fn prepare<const SWEEPS: usize>(
+    job: &Job,
+    arena: Arena,
+) -> Result<Option<Box<dyn Prepared>>> {
     let streams = job.timed.iter().map(|&(layer, pass)| {
         // SAFETY: the processes take turns, and each has one job at a time.
         let buffers = unsafe { arena.bind(&job.layers[layer]) }?;
         // The line that holds a buffer's start is in the arena too.
         let first_line = |&arg| buffers.address(arg).map_addr(|at| at / LINE * LINE);
-        anyhow::Ok(Stream {
-            inputs: buffers.row.reads(pass).iter().map(first_line).collect(),
-            outputs: buffers.row.writes(pass).iter().map(first_line).collect(),
-            lines: buffers.row.tensor_bytes().div_ceil(LINE),
-        })
+        let (row, lines) = (&buffers.row, buffers.row.tensor_bytes().div_ceil(LINE));
+        let inputs = Vec::from_iter(row.reads(pass).iter().map(first_line));
+        let summed = inputs[..if pass.is_backward() { 2 } else { 1 }].to_vec();
+        // Channels-last, no sum is complete before the last line has been read.
+        let is_blocked = row.layout == Order::ChannelsFirst || row.channels() == 1;
+        let first = (SWEEPS == 2 && pass != Pass::Inference).then(|| {
+            let stream = Stream { inputs: summed, outputs: Vec::new(), lines };
+            (stream, if is_blocked { CACHED_LINES } else { lines })
+        });
+        let outputs = row.writes(pass).iter().map(first_line).collect();
+        anyhow::Ok((Stream { inputs, outputs, lines }, first))
     });
     let threads = [std::thread::available_parallelism()?.get(), 1].into_iter().dedup();
     let ways = iproduct!(threads, Stores::ALL.iter().copied()).collect();
@@ -44,12 +60,26 @@ struct Share {
 
 impl Floor {
     fn run(&self, share: Share, stores: Stores) {
-        for stream in &self.streams {
-            let boundary = |index| stream.lines * index / share.of;
+        for (stream, first) in &self.streams {
+            let [start, end] = [0, 1].map(|it| stream.lines * (share.index + it) / share.of);
+            let pieces = |lines: Range<usize>, each| {
+                lines.clone().step_by(each).map(move |start| start..lines.end.min(start + each))
+            };
             // SAFETY: the lines are within the job's buffers, which stay mapped while it is
             // prepared. Each thread has a share of its own, and no two passes write one buffer.
-            unsafe { stream.run(boundary(share.index)..boundary(share.index + 1), stores) };
+            unsafe {
+                let Some((first, block)) = first else {
+                    stream.run(start..end, stores);
+                    continue;
+                };
+                for block in pieces(start..end, *block) {
+                    first.run(block.clone(), stores);
+                    // The end of the block is the likeliest to be cached.
+                    pieces(block, 8 * CACHED_LINES).rev().for_each(|it| stream.run(it, stores));
+                }
+            }
         }
+        fence();
     }
 }
 

@@ -21,7 +21,7 @@ impl Stores {
     ];
 }
 
-/// One or two inputs, whose exclusive or goes to each of one or two outputs.
+/// One or two inputs, whose exclusive or goes to each of up to two outputs.
 pub(super) struct Stream {
     pub(super) inputs: Vec<*mut u8>,
     pub(super) outputs: Vec<*mut u8>,
@@ -35,6 +35,7 @@ impl Stream {
     /// # Safety
     ///
     /// Each address is aligned to a line and valid for `lines`, which no other thread writes.
+    /// A [`fence`] must come before any other access to the outputs.
     pub(super) unsafe fn run(&self, lines: Range<usize>, stores: Stores) {
         // SAFETY: the caller's promise, and each function's feature is detected first.
         unsafe {
@@ -62,9 +63,16 @@ impl Stream {
         let vectors = lines.start * per_line..lines.end * per_line;
         // SAFETY: the promise of `run` covers each of these vectors.
         let load = |input: *mut u8, index| unsafe { input.cast::<V>().add(index).read() };
+        // SAFETY: likewise.
+        let touch =
+            |input: *mut u8, index| _ = unsafe { input.cast::<V>().add(index).read_volatile() };
         let store =
             |output: *mut u8, index, value| store(output.cast::<V>().wrapping_add(index), value);
         match (&self.inputs[..], &self.outputs[..]) {
+            (&[a], &[]) => vectors.for_each(|index| touch(a, index)),
+            (&[a, b], &[]) => {
+                vectors.for_each(|index| [a, b].into_iter().for_each(|it| touch(it, index)))
+            }
             (&[a], &[to]) => {
                 for index in vectors {
                     store(to, index, load(a, index));
@@ -87,6 +95,15 @@ impl Stream {
     }
 }
 
+/// Orders streaming stores before what follows.
+pub(super) fn fence() {
+    #[cfg(target_arch = "x86_64")]
+    // SAFETY: SSE is part of x86-64.
+    unsafe {
+        std::arch::x86_64::_mm_sfence();
+    }
+}
+
 #[cfg(target_arch = "x86_64")]
 mod x86 {
     use std::arch::x86_64::*;
@@ -98,11 +115,10 @@ mod x86 {
             #[target_feature(enable = $feature)]
             pub(super) unsafe fn $name(stream: &Stream, lines: Range<usize>, stores: Stores) {
                 let xor = |a, b| $xor(a, b);
-                // SAFETY: as for `Stream::run`. The fence comes before any other access.
+                // SAFETY: as for `Stream::run`.
                 unsafe {
                     if stores == Stores::Streaming {
                         stream.copy(lines, xor, |to, value| $stream(to, value));
-                        _mm_sfence();
                     } else {
                         stream.copy(lines, xor, |to, value| to.write(value));
                     }
@@ -133,6 +149,7 @@ mod tests {
                     (addresses[..reads].into(), addresses[2..][..writes].into());
                 // SAFETY: each buffer is four aligned lines of this thread's.
                 unsafe { Stream { inputs, outputs, lines: 4 }.run(1..3, stores) };
+                fence();
                 for output in &buffers[2..][..writes] {
                     assert_eq!(*output, [0, value, value, 0].map(|byte| Line([byte; LINE])));
                 }
