@@ -117,57 +117,49 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
     let lanes = Vector::<S, F>::LANES;
     let (vectors, rest) = (tile.shape.len / lanes, tile.shape.len % lanes);
     let in_rest = Mask::from_bits(simd, (1 << rest) - 1);
-    let plane_room = tile.shape.len.div_ceil(lanes).next_multiple_of(2);
+    // Long planes are cut into pieces, and short ones share them.
+    let piece_rows = (PIECE_VECTORS / tile.shape.len.div_ceil(2 * lanes).max(1) / 2).max(1);
+    let (pairs, next_row) = (vectors & !1, Distance::rows(tile, 1));
     let zeros = [Vector::splat(simd, 0.0); 2];
     let mut first = Plane { simd, tile, mode, run: Run::<T>::first(tile) };
     for index in 0..tile.shape.channels {
         // SAFETY: the channel is in the tile.
         let channel = unsafe { first.coefficients() };
         let mut sums = Sums { totals: [0.0; 2], lanes: zeros, pieces: 0 };
-        let mut plane = first;
-        // Two sets of sums take turns, to hide the latency of the additions.
-        let [mut even, mut odd] = [zeros; 2];
-        let mut room = PIECE_VECTORS;
-        for row in 0..tile.shape.rows {
-            let mut vector = 0;
-            // SAFETY: every vector is in the tile.
-            unsafe {
-                loop {
-                    let end = (vectors & !1).min(vector + PIECE_VECTORS);
-                    while vector < end {
-                        even = add_terms(
-                            even,
-                            Step::valid_terms(&plane.access(vector, lanes), &channel),
-                        );
-                        odd = add_terms(
-                            odd,
-                            Step::valid_terms(&plane.access(vector + 1, lanes), &channel),
-                        );
-                        vector += 2;
-                    }
-                    if vector + 1 >= vectors {
-                        break;
-                    }
-                    sums.add_piece(even, odd);
-                    [even, odd] = [zeros; 2];
+        let (mut top, mut rows_left, mut start) = (first, tile.shape.rows, 0);
+        while rows_left > 0 {
+            let (rows, end) = (rows_left.min(piece_rows), pairs.min(start + PIECE_VECTORS));
+            let (has_single, has_rest) =
+                (end == pairs && pairs < vectors, end == pairs && rest > 0);
+            // Two sets of sums take turns, to hide the latency of the additions.
+            let ([mut even, mut odd], mut plane) = ([zeros; 2], top);
+            for _ in 0..rows {
+                let terms = std::convert::identity(
+                    #[inline(always)]
+                    |vector, count| {
+                        // SAFETY: every vector is in the tile.
+                        Step::valid_terms(&unsafe { plane.access(vector, count) }, &channel)
+                    },
+                );
+                let mut vector = start;
+                while vector < end {
+                    even = add_terms(even, terms(vector, lanes));
+                    odd = add_terms(odd, terms(vector + 1, lanes));
+                    vector += 2;
                 }
-                if vector < vectors {
-                    even =
-                        add_terms(even, Step::valid_terms(&plane.access(vector, lanes), &channel));
+                if has_single {
+                    even = add_terms(even, terms(pairs, lanes));
                 }
-                if rest > 0 {
-                    let [u, d] = Step::valid_terms(&plane.access(vectors, rest), &channel);
+                if has_rest {
+                    let [u, d] = terms(vectors, rest);
                     odd =
                         add_terms(odd, [in_rest.select(u, zeros[0]), in_rest.select(d, zeros[0])]);
                 }
+                plane = plane.moved(&next_row);
             }
-            // Short planes share a piece.
-            room = room.saturating_sub(plane_room);
-            if room < plane_room || row + 1 == tile.shape.rows {
-                sums.add_piece(even, odd);
-                ([even, odd], room) = ([zeros; 2], PIECE_VECTORS);
-            }
-            plane = plane.moved(&Distance::rows(tile, 1));
+            sums.add_piece(even, odd);
+            (top, rows_left, start) =
+                if end == pairs { (plane, rows_left - rows, 0) } else { (top, rows_left, end) };
         }
         sums.end_subtotal();
         for (total, sum) in tile.totals.into_iter().zip(sums.totals) {
