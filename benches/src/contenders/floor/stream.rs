@@ -63,9 +63,10 @@ impl Stream {
         let vectors = lines.start * per_line..lines.end * per_line;
         // SAFETY: the promise of `run` covers each of these vectors.
         let load = |input: *mut u8, index| unsafe { input.cast::<V>().add(index).read() };
-        // SAFETY: likewise.
-        let touch =
-            |input: *mut u8, index| _ = unsafe { input.cast::<V>().add(index).read_volatile() };
+        let touch = |input: *mut u8, index| {
+            // SAFETY: likewise.
+            unsafe { input.cast::<V>().add(index).read_volatile() };
+        };
         let store =
             |output: *mut u8, index, value| store(output.cast::<V>().wrapping_add(index), value);
         match (&self.inputs[..], &self.outputs[..]) {
