@@ -79,8 +79,9 @@ pub(super) const SMALL_SHARE_CACHES: usize = 2;
 /// A worker's channels are one block if they read at most this fraction of a private cache.
 pub(super) const ONE_BLOCK_DIVISOR: usize = 2;
 
-/// The streamed bytes that cost as much as passing one channel's numbers between cores.
-pub(super) const SHARED_CHANNEL_BYTES: usize = 400;
+/// The streamed bytes that cost as much as passing one channel's numbers between cores. Cores
+/// that share a last-level cache would do best with none, and others with four times as many.
+pub(super) const SHARED_CHANNEL_BYTES: usize = 100;
 
 /// The fewest reducing tasks per worker that chunks are joined into, and the imbalance that
 /// joining may add. With more tasks a late worker is covered better, and more sums change cores.
