@@ -1,5 +1,5 @@
 //! How much scratch a call needs. That depends on the channels and the workers, and beyond a fixed
-//! cap not on the batch, apart from a bit per position if there is a mask.
+//! cap not on the batch, apart from the bits of the positions if there is a mask.
 
 use batchnorm_core::{Arg, DType, PerTensor, Problem};
 

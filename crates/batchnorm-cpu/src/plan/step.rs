@@ -58,9 +58,8 @@ impl StepPlan {
             stores: PerTensor::from_fn(|tensor| Store {
                 wanted: accesses[tensor].is_some_and(|access| access != Access::Read),
                 accumulate: accesses[tensor] == Some(Access::Accumulate),
-                // An output that replaces an input is in the cache already.
-                stream: accesses[tensor] == Some(Access::Write)
-                    && (!problem.in_place() || tensor == Arg::DResidual)
+                stream: !step.reduces()
+                    && schedule.may_stream(problem, tensor)
                     && tile.streams(tensor),
             }),
         };
@@ -159,13 +158,11 @@ impl<'a> TypicalTile<'a> {
         if sequential { near } else { rows_ahead(near, run) }
     }
 
-    /// Whether an output should go past the caches: its runs must be long enough to gain. They are not
+    /// Whether a kernel can write an output past the caches: its runs must be long enough to gain. They are not
     /// cut to align them, because the ReLU mask needs backward to cut the same vectors.
     fn streams(&self, tensor: Arg) -> bool {
         let run = self.adjacent_in_row(tensor);
         let run = if self.tiling.strides(tensor).row == run { self.shape.rows * run } else { run };
-        self.schedule.stream
-            && !self.tiling.repacked[tensor]
-            && run * self.element_bytes >= MIN_STREAM_BYTES
+        !self.tiling.repacked[tensor] && run * self.element_bytes >= MIN_STREAM_BYTES
     }
 }

@@ -291,7 +291,7 @@ impl Tiling {
     }
 
     /// A length such that, if `x` is dense and not repacked, each vector starts a whole number of vectors
-    /// after a multiple of it, and kernel rows and channels lie multiples of it apart.
+    /// after a multiple of it. A tile's rows and channels lie multiples of it apart, or all within one.
     pub(crate) fn run_of_dense_x(&self) -> Option<usize> {
         let (outer, plane) = (self.geometry.outer(), self.geometry.inner().size);
         if self.family == Family::Planar {
@@ -302,7 +302,7 @@ impl Tiling {
         match (self.layout_block, outer.len()) {
             (1, 1) => Some(row),
             _ if line.is_multiple_of(row) => Some(row),
-            _ => (row | line).is_multiple_of(self.lanes).then_some(self.lanes),
+            _ => row.is_multiple_of(self.lanes).then_some(line),
         }
     }
 
@@ -319,7 +319,7 @@ impl Tiling {
     }
 
     /// Whether one kernel call sums all columns of these units, in a single subtotal, and adding
-    /// up a plane's columns in that type still rounds no more than a full subtotal does.
+    /// up a plane's columns in that type rounds little more than a full subtotal does.
     pub(crate) fn is_one_subtotal(&self, units: Range<usize>) -> bool {
         let rows = units.len() + self.segment / self.lanes * STREAMS;
         self.family == Family::Interleaved && rows <= SUBTOTAL_ROWS && {

@@ -169,8 +169,8 @@ unsafe fn gather(context: &Context, repack: &Repack, buffer: *mut u8, dtype: DTy
 /// The region must be writable in the tensor, and the buffer hold it.
 unsafe fn scatter(context: &Context, repack: &Repack, buffer: *const u8, dtype: DType) {
     let (data, ahead) = (context.problem().dtype(), repack.next_tile());
-    let direction =
-        if context.plan.schedule.stream { Direction::Stream } else { Direction::Scatter };
+    let streams = context.plan.schedule.may_stream(context.problem(), repack.tensor);
+    let direction = if streams { Direction::Stream } else { Direction::Scatter };
     for (in_tensor, in_buffer, loops) in repack.real_pieces() {
         let loops = loops.map(|it| Loop { from: it.to, to: it.from, ..it });
         // SAFETY: each piece lies within the region on both sides.

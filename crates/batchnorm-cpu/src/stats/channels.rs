@@ -24,7 +24,7 @@ pub(super) const TINY: f64 = two_to(-36);
 pub(super) const MAGNIFICATION: f64 = two_to(80);
 
 /// A center within this many deviations of zero need not be subtracted: the one rounding that it
-/// then multiplies stays under a fifth of the contract.
+/// then multiplies stays under a fifth of the contract. A residual adds another, and halves this.
 const SMALL_CENTER: f64 = 32.0;
 
 /// Some channels of a channel block. The mean is `center + remainder`, and the center is exact in the
@@ -274,15 +274,15 @@ impl Channels<'_> {
         let (len, computes_z, computes_dx) =
             (self.len(), mode.computes_z(), mode.step == Step::GradApply);
         let Coefficients { center, y_scale, y_shift, dx_slope, dx_offset } = &mut self.coefficients;
+        let small = if mode.residual { SMALL_CENTER / 2.0 } else { SMALL_CENTER };
         let mut any_left = false;
         for channel in 0..len {
             let mean = center[channel];
             let is_idle = mean.is_finite()
                 & (!computes_z | (y_scale[channel] == 0.0))
                 & (!computes_dx | (dx_slope[channel] == 0.0));
-            let absorbs =
-                is_idle | (mean * mean <= SMALL_CENTER * SMALL_CENTER * self.variance[channel]);
-            // With the slope as the kernel has it, the center's share cancels whatever its rounding.
+            let absorbs = is_idle | (mean * mean <= small * small * self.variance[channel]);
+            // With the slope as an f32 kernel has it, the center's share cancels whatever its rounding.
             let in_f32 = self.needs_f64[channel] == 0;
             let less = |term: f64, slope: f64| {
                 let slope = if in_f32 { f64::from(slope as f32) } else { slope };

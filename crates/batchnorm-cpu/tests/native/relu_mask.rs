@@ -1,6 +1,6 @@
 //! Backward takes a ReLU's derivative from forward's bits, whatever the shape and the layout of `dy`.
 
-use Format::{ChannelsFirst as First, ChannelsLast as Last};
+use Format::{Blocked, ChannelsFirst as First, ChannelsLast as Last};
 use batchnorm_core::{Activation, Arg, Format, Layout, Op, Saved, View, ViewMut};
 use batchnorm_testkit::ordinary;
 
@@ -14,8 +14,10 @@ fn backward_needs_no_y() {
     // Planes and rows that end in a partial vector.
     let ragged = [[3, 5, 7, 7], [9, 35, 7, 7], [2, 3, 61, 67], [5, 1001, 1, 3]];
     let ragged = ragged.map(|it| [(it, [First; 2]), (it, [Last; 2])]);
+    let blocked =
+        [[2, 16, 57, 57], [3, 32, 7, 7]].map(|it| [8, 16].map(|by| (it, [Blocked(by); 2])));
     for native in each_isa() {
-        for &(dims, formats) in mixed.iter().chain(&ragged).flatten() {
+        for &(dims, formats) in mixed.iter().chain(&ragged).chain(&blocked).flatten() {
             let [layout, other] = formats.map(|format| Layout::dense(&dims, 1, format).unwrap());
             let (x, dy) =
                 (ordinary::<f32>(Arg::X, &layout, 1), ordinary::<f32>(Arg::Dy, &other, 1));

@@ -5,7 +5,7 @@ mod balance;
 
 use std::ops::Range;
 
-use batchnorm_core::{Access, Pass, Problem};
+use batchnorm_core::{Access, Arg, Pass, Problem};
 
 use super::caches::Caches;
 use super::tiling::Tiling;
@@ -167,6 +167,12 @@ impl Schedule {
             stream: uncached,
             prefetch_next_block,
         }
+    }
+
+    /// Whether a tensor is an output that should go past the caches. One that is read first is in them.
+    pub(crate) fn may_stream(&self, problem: &Problem, tensor: Arg) -> bool {
+        let replaces_input = problem.in_place() && tensor != Arg::DResidual;
+        self.stream && problem.access(tensor) == Some(Access::Write) && !replaces_input
     }
 
     pub(crate) fn grid(&self, step: Step) -> Grid {
