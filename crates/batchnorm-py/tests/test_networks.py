@@ -49,6 +49,12 @@ class Outputs(torch.nn.Module):
         return self.model(x).last_hidden_state
 
 
+def foldable(network):
+    """The part that Dynamo captures whole. DETR runs inside a `try` statement."""
+    model = getattr(network, "model", network)
+    return model.backbone.model if hasattr(model, "backbone") else model
+
+
 NETWORKS = {
     "resnet18": lambda: randomized(torchvision.models.resnet18(num_classes=4)),
     "mobilenet_v3": lambda: randomized(torchvision.models.mobilenet_v3_large(dropout=0)),
@@ -78,7 +84,6 @@ def test_they_give_the_stock_results_and_are_fused(name, layers, fused, adds):
     assert counts == (layers, fused, adds), rows
     with torch.no_grad():
         assert_close(ours.eval()(x), stock.eval()(x), rtol=1e-6, atol=1e-6)
-        folded = bn.fold(getattr(ours, "model", ours))
-        y = folded(x)
-        assert_close(getattr(y, "last_hidden_state", y), stock(x), rtol=1e-6, atol=1e-6)
+        folded = bn.fold(foldable(ours))
+        assert_close(folded(x), foldable(stock)(x), rtol=1e-6, atol=1e-6)
         assert {row.runs_on for row in bn.summary(folded, x)} == {"nothing"}
