@@ -131,7 +131,10 @@ fn scratch_is_bounded_whatever_the_batch_and_the_mask_is_a_bit_a_value() -> Resu
                 let (scratch, mask) = needs(&context, &x, &other)?;
                 // Up to 256 partial sums for each channel, and each worker's tiles and tables.
                 assert!(scratch <= (8 << 10) * channels + (2 << 20), "{x:?}: {scratch} bytes");
-                assert!(mask <= x.span().div_ceil(8), "{x:?}: a mask of {mask} bytes");
+                // A plane or a row that ends in a partial vector has bits for all of its lanes.
+                let values_a_byte =
+                    if plane.is_multiple_of(32) && channels.is_multiple_of(32) { 8 } else { 4 };
+                assert!(mask <= x.span() / values_a_byte, "{x:?}: a mask of {mask} bytes");
             }
         }
     }

@@ -30,7 +30,7 @@ impl ReluMaskLayout {
             && x.span() <= x.len()
             && x.is_dense()
             && lanes >= 8;
-        let run = tiling.run_of_dense_x().filter(|&run| usable && run >= lanes / 4)?;
+        let run = tiling.run_of_dense_x().filter(|&run| usable && run >= lanes / 2)?;
         let run = if run.is_multiple_of(lanes) { lanes } else { run };
         let tag = Tag::of((
             "ReLU mask",
@@ -40,7 +40,8 @@ impl ReluMaskLayout {
             activation,
             problem.mask().is_some(),
         ));
-        let bytes = x.len().div_ceil(run) * run.div_ceil(lanes) * (lanes / 8);
+        let slots = x.len() / run * run.div_ceil(lanes) + (x.len() % run).div_ceil(lanes);
+        let bytes = slots * (lanes / 8);
         Some(Self { workspace: Workspace { bytes, tag }, run, lanes })
     }
 
