@@ -169,7 +169,6 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
 
     let mut first = Run::<T>::first(tile);
     for first_row in 0..spacing {
-        // Written so that the compiler unrolls the loop over them.
         let streams = if first_row + (STREAMS - 1) * spacing < rows {
             STREAMS
         } else {
@@ -196,12 +195,22 @@ pub(super) unsafe fn reduce<Step: Reduce, S: Math<F>, F: Float, T: Element<Param
                 }
                 let (channel, mut run) = (columns.coefficients(), top);
                 let mut sums = [Vector::splat(simd, -0.0); 2];
-                for (stream, valid) in valid.into_iter().enumerate() {
-                    let at = columns.access((&run, 0), valid);
-                    sums = add_terms(sums, Step::valid_terms(&at, &channel));
-                    run = run.moved(&apart);
-                    if stream + 1 == streams {
-                        break;
+                let mut add = std::convert::identity(
+                    #[inline(always)]
+                    |stream: usize| {
+                        let at = columns.access((&run, 0), valid[stream]);
+                        sums = add_terms(sums, Step::valid_terms(&at, &channel));
+                        run = run.moved(&apart);
+                        stream + 1 < streams
+                    },
+                );
+                // Hardware prefetchers follow each load instruction, so each stream should have its own.
+                if Step::UNROLLS {
+                    const { assert!(STREAMS == 4) };
+                    _ = add(0) && add(1) && add(2) && add(3);
+                } else {
+                    for stream in 0..streams {
+                        add(stream);
                     }
                 }
                 for (mut sum, so_far) in sums.into_iter().zip(tile.subtotals) {

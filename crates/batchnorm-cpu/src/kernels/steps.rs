@@ -5,7 +5,7 @@ use std::marker::PhantomData;
 use batchnorm_core::{Activation, Arg, DType, Derivative, Element};
 
 use super::access::VectorAccess;
-use super::activations::{Formula, on_unit_slope};
+use super::activations::{Formula, is_long, on_unit_slope};
 use super::tile::{Centering, Coefficients};
 use crate::simd::{Float, Mask, Math, Vector, two_to};
 
@@ -22,6 +22,9 @@ pub(crate) const fn is_bound_by_arithmetic(data: DType) -> bool {
 
 /// A step that sums: it gives the `u` and `d` of `Σ u` and `Σ u × d`.
 pub(super) trait Reduce {
+    /// Whether its code is short enough to repeat.
+    const UNROLLS: bool;
+
     fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
         at: &VectorAccess<S, F, T>,
         channel: &Coefficients<Vector<S, F>>,
@@ -61,6 +64,8 @@ pub(super) struct GradSums<A>(PhantomData<A>);
 pub(super) struct GradApply<A>(PhantomData<A>);
 
 impl<A: Formula> Reduce for Moments<A> {
+    const UNROLLS: bool = true;
+
     #[inline(always)]
     fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
         at: &VectorAccess<S, F, T>,
@@ -86,6 +91,8 @@ impl<A: Formula> Map for Apply<A> {
 }
 
 impl<A: Formula> Reduce for GradSums<A> {
+    const UNROLLS: bool = A::ACTIVATION.is_some() && !is_long(A::ACTIVATION);
+
     #[inline(always)]
     fn terms<S: Math<F>, F: Float, T: Element<Param = F>>(
         at: &VectorAccess<S, F, T>,

@@ -107,7 +107,7 @@ pub(super) const NEAR_PREFETCH_BYTES: usize = 1536;
 
 /// The same in each of the streams that interleaved `moments` and `grad_sums` read. The second has twice
 /// as many, and more lines than a core can wait for at once only hold up its loads.
-pub(super) const STREAM_PREFETCH_BYTES: [usize; 2] = [1536, 640];
+pub(super) const STREAM_PREFETCH_BYTES: [usize; 2] = [1536, 768];
 
 /// Runs up to this long prefetch the next run instead of their own continuation. That covers each
 /// run's start, but holds a whole run of every tensor in the first-level cache.
