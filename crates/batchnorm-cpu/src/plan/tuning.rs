@@ -25,7 +25,7 @@ pub(super) const SEGMENT: usize = 2048;
 
 /// The values of a repacked tile. All of a call's should fit the second-level cache with room to
 /// spare; smaller tiles cost more calls.
-pub(super) const REPACKED_VALUES: usize = 16384;
+pub(super) const REPACKED_VALUES: usize = 8192;
 
 /// The channels and the values of a planar tile that a channels-last tensor is transposed into. More
 /// channels read longer runs of that tensor, and more values longer runs of the others.
@@ -34,7 +34,7 @@ pub(super) const TRANSPOSED_VALUES: usize = 16384;
 
 /// The columns of a repacked interleaved tile. With fewer it has more rows, and so longer runs in a
 /// channels-first tensor and shorter ones in a channels-last one.
-pub(super) const REPACKED_COLUMNS: usize = 128;
+pub(super) const REPACKED_COLUMNS: usize = 64;
 
 /// The bytes that a block reads in one piece, at least, for memory to deliver at full speed.
 pub(super) const MIN_RUN_BYTES: usize = 4096;
